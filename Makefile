@@ -1,0 +1,26 @@
+PYTHON ?= python3
+
+.PHONY: demo test bench clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/tuneyard demo
+
+test: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+	.venv-dev/bin/pytest $(ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m compileall -q src
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# One environment for each extra, so that the demo does not wait for PyTorch or Ray.
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable ".[$*]"
+	touch $@
+
+clean:
+	rm -rf .venv-*
