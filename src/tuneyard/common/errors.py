@@ -1,0 +1,50 @@
+"""Exceptions, and the checks on arguments that raise them."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+
+class TuneError(Exception):
+    """An experiment cannot start, or cannot go on."""
+
+
+class StorageError(TuneError):
+    """The experiment folder is full, damaged or in use."""
+
+
+class TrialError(TuneError):
+    """A trial ended in a way that has no exception of its own, such as a signal."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that names the nearest known word; or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, *, above: float = -math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > above:
+        bound = f" above {above:g}" if above > -math.inf else ""
+        raise ValueError(f"{name} must be a number{bound}, not {value!r}.")
+
+
+def check_mode(mode: Any, name: str = "mode") -> None:
+    if mode not in (None, "min", "max"):
+        raise ValueError(f'{name} must be "min" or "max", not {mode!r}.')
+
+
+def check_type(name: str, value: Any, kind: type) -> None:
+    """Check an optional argument."""
+    if value is None or isinstance(value, kind):
+        return
+    if isinstance(value, type) and issubclass(value, kind):
+        raise TypeError(f"{name} takes an instance, not a class: write {value.__name__}(...).")
+    raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")

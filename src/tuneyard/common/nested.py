@@ -1,0 +1,84 @@
+"""Configs and results: dicts that hold dicts and lists."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Config = dict[str, Any]
+Metrics = dict[str, Any]
+KeyPath = tuple[Any, ...]
+
+DEFAULT_METRIC = "_metric"
+"""The key under which a bare number that a trainable returns or yields is reported."""
+
+
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def path_name(path: KeyPath) -> str:
+    return "/".join(map(str, path))
+
+
+def search(
+    root: Any, wanted: Callable[[Any], bool], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The outermost wanted values, with their paths."""
+    if wanted(root):
+        yield path, root
+    elif isinstance(root, dict | list | tuple):
+        for key, value in root.items() if isinstance(root, dict) else enumerate(root):
+            yield from search(value, wanted, (*path, key))
+
+
+def lookup(root: Any, path: KeyPath) -> Any:
+    for key in path:
+        root = root[key]
+    return root
+
+
+def replace(root: Any, path: KeyPath, value: Any) -> Any:
+    """A copy of `root` that has `value` at `path`, and shares all that is off that path."""
+    if not path:
+        return value
+    changed = list(root) if isinstance(root, tuple) else copy.copy(root)
+    key = path[0]
+    changed[key] = replace(root[key], path[1:], value) if path[1:] else value
+    if isinstance(root, tuple):
+        return getattr(root, "_make", tuple)(changed)
+    return changed
+
+
+def merge(base: Mapping[Any, Any], update: Mapping[Any, Any]) -> Config:
+    """`update` laid over `base`. Plain dicts are copied at every depth; other values are shared."""
+    merged = {
+        key: merge(value, {}) if type(value) is dict else value for key, value in base.items()
+    }
+    for key, value in update.items():
+        below = merged.get(key)
+        if type(value) is dict:
+            value = merge(
+                below if type(below) is dict and "grid_search" not in below else {}, value
+            )
+        merged[key] = value
+    return merged
+
+
+def number(value: Any) -> float | None:
+    """A reported value as a number, or None if it is not one."""
+    return float(value) if isinstance(value, int | float) else None
+
+
+def merit(value: float, mode: str | None) -> float:
+    """A value turned so that more is better. NaN, the mark of a diverged run, is the worst."""
+    if math.isnan(value):
+        return -math.inf
+    return -value if mode == "min" else value

@@ -1,0 +1,17 @@
+"""Things that the user should hear, but only once."""
+
+import logging
+
+from tuneyard.common.text import printable
+
+log = logging.getLogger("tuneyard")
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def tell(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            log.warning("tuneyard: %s", printable(message))

@@ -1,0 +1,123 @@
+"""Sending users' code and values to another process."""
+
+import functools
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+
+_MAX_BLAME_DEPTH = 12
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a value, and notes which modules and which of `__main__`'s names it leans on."""
+
+    def __init__(
+        self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self.modules: dict[str, None] = {}
+        self._main: dict[str, Any] = {}
+
+    def pack(self, value: Any, what: str, advice: str = "") -> None:
+        try:
+            # `_main` fills up while the value is written, just in time to be written itself.
+            self.dump((value, self._main))
+        except OSError:
+            raise
+        except Exception as error:
+            trail = " -> ".join([what, *_blame(value, set(), _MAX_BLAME_DEPTH)])
+            raise TypeError(f"Cannot pickle {trail}: {error}. {advice}".rstrip()) from error
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self.modules[value.__name__] = None
+        elif isinstance(value, type | FunctionType):
+            self.modules[value.__module__] = None
+            if value.__module__ == "__main__" and _main_attribute(value.__qualname__) is value:
+                self._main[value.__qualname__] = value
+        return super().reducer_override(value)
+
+
+def pack(value: Any, what: str, advice: str = "") -> bytes:
+    file = io.BytesIO()
+    Packer(file).pack(value, what, advice)
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    return pickle.loads(data)[0]
+
+
+def unpack_as_main(data: bytes | memoryview, buffers: list[memoryview] | None = None) -> Any:
+    """Unpack in a trial, and put the script's functions and classes where `pickle` looks for them.
+
+    Without this, `torch.save(model)` and `Pool.map(function)` would fail on anything that the
+    user's script defines.
+    """
+    value, names = pickle.loads(data, buffers=buffers)
+    main = vars(sys.modules["__main__"])
+    for name, definition in names.items():
+        main.setdefault(name, definition)
+    return value
+
+
+def _main_attribute(name: str) -> Any:
+    return getattr(sys.modules.get("__main__"), name, None)
+
+
+def _blame(value: Any, seen: set[int], depth: int) -> list[str]:
+    """The chain of names that leads from a value to a part of it that cannot be pickled."""
+    seen.add(id(value))
+    for name, part in _parts(value) if depth else ():
+        if id(part) not in seen and not _can_pickle(part):
+            return [name, *_blame(part, seen, depth - 1)]
+    return []
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value, buffer_callback=lambda buffer: False)
+    except Exception:
+        return False
+    return True
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, FunctionType):
+        named = {name: value.__globals__.get(name) for name in _global_names(value.__code__)}
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            named[name] = cell.cell_contents
+        for name, parameter in inspect.signature(value, follow_wrapped=False).parameters.items():
+            named[name] = parameter.default
+        yield from ((f"variable {name!r}", part) for name, part in named.items())
+    elif isinstance(value, functools.partial):
+        yield "its function", value.func
+        arguments = [*enumerate(value.args), *value.keywords.items()]
+        yield from ((f"argument {name!r}", part) for name, part in arguments)
+    elif isinstance(value, MethodType):
+        yield from (("self", value.__self__), (value.__name__, value.__func__))
+    elif isinstance(value, dict):
+        yield from ((f"key {key!r}", part) for key, part in value.items())
+    elif isinstance(value, list | tuple | set):
+        yield from ((f"item {index}", part) for index, part in enumerate(value))
+    else:
+        attributes = getattr(value, "__dict__", {}).items()
+        yield from ((f"attribute {name!r}", part) for name, part in attributes if name[:2] != "__")
+        if isinstance(value, type):
+            yield from ((f"class {base.__name__}", base) for base in value.__bases__)
+            yield from ((name, part) for name, part in attributes if inspect.isfunction(part))
+        else:
+            yield f"class {type(value).__name__}", type(value)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)

@@ -1,0 +1,110 @@
+"""Resource requests as users write them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, Request
+
+MAX_GPUS = 4096
+_SPELLINGS = {"cpu": CPU, "gpu": GPU}
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+
+class PlacementGroupFactory:
+    """The resources of one trial, as bundles such as `{"CPU": 2, "GPU": 0.5}`.
+
+    A trial holds the sum of its bundles. Each bundle's fraction of a GPU lies on one card.
+    """
+
+    def __init__(self, bundles: Sequence[Mapping[str, Any]], strategy: str = "PACK") -> None:
+        if not isinstance(bundles, list | tuple):
+            raise TypeError(f'bundles must be a list such as [{{"CPU": 1}}], not {bundles!r}.')
+        if strategy not in _STRATEGIES:
+            raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}.")
+        checked = [_check_bundle(bundle) for bundle in bundles]
+        self.head_bundle_is_empty = bool(checked) and not checked[0]
+        self.bundles = [bundle for bundle in checked if bundle]
+        self.strategy = strategy
+        if not self.bundles:
+            raise ValueError('A trial must ask for some resource, such as {"cpu": 1}.')
+        if strategy == "STRICT_SPREAD" and len(self.bundles) > 1:
+            raise ValueError("A trial's bundles share one machine: use PACK, not STRICT_SPREAD.")
+
+    @property
+    def head_cpus(self) -> float:
+        return 0.0 if self.head_bundle_is_empty else self.bundles[0].get(CPU, 0.0)
+
+    @property
+    def required_resources(self) -> dict[str, float]:
+        total: dict[str, float] = {}
+        for bundle in self.bundles:
+            for name, amount in bundle.items():
+                total[name] = round(total.get(name, 0.0) + amount, 6)
+        return total
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacementGroupFactory) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(frozenset(bundle.items()) for bundle in self.bundles))
+
+    def __repr__(self) -> str:
+        return f"PlacementGroupFactory({self.bundles}, strategy={self.strategy!r})"
+
+
+def as_placement(resources: Any) -> PlacementGroupFactory:
+    """Read the dict that `with_resources` takes."""
+    if isinstance(resources, PlacementGroupFactory):
+        return resources
+    if not isinstance(resources, Mapping):
+        raise TypeError(
+            f'Resources must be a dict such as {{"cpu": 2, "gpu": 0.5}} or a '
+            f"PlacementGroupFactory, not {resources!r}."
+        )
+    bundle = dict(resources)
+    custom = bundle.pop("custom_resources", None) or {}
+    return PlacementGroupFactory([{**bundle, **custom}])
+
+
+def as_request(placement: PlacementGroupFactory) -> Request:
+    amounts: Counter[str] = Counter()
+    gpus: list[int] = []
+    for bundle in placement.bundles:
+        for name, amount in bundle.items():
+            units = to_units(name, amount)
+            if name != GPU:
+                amounts[name] += units
+            else:
+                gpus += [WHOLE] * (units // WHOLE) or [units]
+    return Request(dict(amounts), tuple(gpus))
+
+
+def to_units(name: str, amount: float) -> int:
+    if name == MEMORY:
+        return int(amount)
+    # Down, so that six sixths fit one card. The nudge undoes the error in 0.57 * 1000.
+    return math.floor(amount * WHOLE + 1e-6)
+
+
+def _check_bundle(bundle: Mapping[str, Any]) -> dict[str, float]:
+    if not isinstance(bundle, Mapping):
+        raise TypeError(f'A bundle must be a dict such as {{"CPU": 1}}, not {bundle!r}.')
+    checked = {}
+    for spelling, value in bundle.items():
+        name = _SPELLINGS.get(spelling, spelling)
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"The amount of {spelling} must be a number from 0, not {value!r}.")
+        amount = float(value)
+        if amount and not to_units(name, amount):
+            raise ValueError(f"{amount} {spelling} is too little: the smallest share is 0.001.")
+        if name == GPU and amount > 1 and (not amount.is_integer() or amount > MAX_GPUS):
+            raise ValueError(
+                f"Cannot give a trial {amount:g} GPUs: ask for a fraction of one card, "
+                f"or for a whole number up to {MAX_GPUS}."
+            )
+        if amount:
+            checked[name] = amount
+    return checked

@@ -1,0 +1,1 @@
+"""What an experiment keeps on disk: its journal, checkpoints and result files."""

@@ -1,0 +1,132 @@
+"""A trial, as searchers, schedulers and callbacks see it and as the journal keeps it."""
+
+import contextlib
+import os
+import pickle
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from tuneyard.common.errors import TrialError
+from tuneyard.common.nested import Config, Metrics
+from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.store.checkpoint import PUBLISHED_PREFIX, Checkpoint
+
+ERROR_FILE = "error.txt"
+
+
+class Progress(Struct, frozen=True):
+    """The counters that an attempt takes up from a checkpoint."""
+
+    step: int = 0
+    """How many results the trial has reported. It places a result in the trial's history."""
+    iteration: int = 0
+    seconds: float = 0.0
+    totals: dict[str, float] = {}
+
+
+class StoredCheckpoint(Struct, frozen=True):
+    number: int
+    size: int
+    progress: Progress
+    result: Metrics
+
+    @property
+    def name(self) -> str:
+        return f"{PUBLISHED_PREFIX}{self.number:06d}"
+
+
+class Failure(Struct, frozen=True):
+    summary: str
+    details: str = ""
+    pickled: bytes | None = None
+
+    def exception(self) -> Exception:
+        """The trial's own exception where it can be rebuilt, with the traceback as a note."""
+        error: Exception = TrialError(self.summary)
+        with contextlib.suppress(Exception):
+            if self.pickled and isinstance(original := pickle.loads(self.pickled), Exception):
+                error = original
+        error.__notes__ = [self.details or self.summary]
+        return error
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Trial:
+    PENDING: ClassVar[str] = "PENDING"
+    RUNNING: ClassVar[str] = "RUNNING"
+    PAUSED: ClassVar[str] = "PAUSED"
+    TERMINATED: ClassVar[str] = "TERMINATED"
+    ERROR: ClassVar[str] = "ERROR"
+
+    number: int
+    trial_id: str
+    trainable_name: str
+    config: Config
+    evaluated_params: dict[str, Any]
+    experiment_tag: str
+    placement_group_factory: PlacementGroupFactory
+    name: str = ""
+    path: str = ""
+    status: str = PENDING
+    last_result: Metrics = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    """The latest value of each metric that a policy goes by. Not every result need have them."""
+
+    attempt: int = 0
+    num_failures: int = 0
+    failure: Failure | None = None
+    ending: bool = False
+    """Its work is over, and only its process may remain. A restore does not run it again."""
+    concluded: bool = False
+    """The searcher has been told how it ended."""
+    step: int = 0
+    """The step of `last_result`."""
+    steps: int = 0
+    """The furthest step of any attempt. A result up to here is a repeat."""
+    checkpoints: dict[int, StoredCheckpoint] = field(default_factory=dict)
+    resume_from: int | None = None
+    next_checkpoint: int = 0
+
+    @property
+    def resume_point(self) -> StoredCheckpoint | None:
+        return None if self.resume_from is None else self.checkpoints[self.resume_from]
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        stored = self.resume_point
+        return Checkpoint(os.path.join(self.path, stored.name)) if stored else None
+
+    @property
+    def local_path(self) -> str:
+        return self.path
+
+    @property
+    def logdir(self) -> str:
+        return self.path
+
+    @property
+    def error_file(self) -> str | None:
+        return os.path.join(self.path, ERROR_FILE) if self.failure else None
+
+    def has_checkpoint(self) -> bool:
+        return self.resume_from is not None
+
+    def is_finished(self) -> bool:
+        return self.status in (Trial.TERMINATED, Trial.ERROR)
+
+    def get_error(self) -> Exception | None:
+        return self.failure.exception() if self.failure and self.status == Trial.ERROR else None
+
+    def set_last_result(self, metrics: Metrics) -> None:
+        self.last_result = {**metrics, "config": self.config, "experiment_tag": self.experiment_tag}
+        if self.status == Trial.TERMINATED:
+            self.last_result["done"] = True
+
+    def last_metrics(self) -> Metrics:
+        """`last_result` as it was reported."""
+        return {k: v for k, v in self.last_result.items() if k not in ("config", "experiment_tag")}
+
+    def __repr__(self) -> str:
+        return self.name or f"{self.trainable_name}_{self.trial_id}"
