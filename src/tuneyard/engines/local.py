@@ -1,0 +1,60 @@
+"""This machine: everything is granted at once, and the agent runs in the driver's own loop."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tuneyard.common.errors import TuneError
+from tuneyard.common.placement import to_units
+from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant
+from tuneyard.node import gpus, hardware
+from tuneyard.node.agent import Agent
+from tuneyard.node.messages import FromAgent, ToAgent
+from tuneyard.worker.program import Program
+
+
+@dataclass
+class LocalEngine:
+    """An amount left as None is detected."""
+
+    cpus: float | None = None
+    gpus: int | None = None
+    memory: int | None = None
+    custom: Mapping[str, float] = field(default_factory=dict)
+    preload: bool = True
+    _agent: Agent | None = field(default=None, init=False)
+
+    def grants(self) -> list[Grant]:
+        if sys.platform != "linux":
+            raise TuneError(
+                f"tuneyard runs trials on Linux only, and this is {sys.platform}: it relies on "
+                "Linux to end every process of a trial. Use a container, a VM or WSL."
+            )
+        amounts = {
+            CPU: hardware.cpus() if self.cpus is None else self.cpus,
+            MEMORY: hardware.memory() if self.memory is None else self.memory,
+            **self.custom,
+        }
+        cards = gpus.discover(self.gpus)
+        return [
+            Grant(
+                node="local",
+                amounts={name: to_units(name, amount) for name, amount in amounts.items()},
+                gpus={card.id: WHOLE for card in cards},
+                exclusive=frozenset(card.id for card in cards if card.exclusive),
+            )
+        ]
+
+    def start(self, program: Program) -> None:
+        self._agent = Agent(program, self.preload)
+
+    def send(self, message: ToAgent) -> None:
+        if self._agent:
+            self._agent.handle(message)
+
+    def poll(self, timeout: float) -> list[FromAgent]:
+        return self._agent.poll(timeout) if self._agent else []
+
+    def close(self) -> list[FromAgent]:
+        agent, self._agent = self._agent, None
+        return agent.close() if agent else []

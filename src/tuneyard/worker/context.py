@@ -1,0 +1,69 @@
+"""What a trainable calls."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.errors import check_type
+from tuneyard.common.notices import Notices
+from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.store.checkpoint import Checkpoint, stage
+from tuneyard.worker.session import Session
+
+_notices = Notices()
+
+
+def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) -> None:
+    """Report a result. When this returns, the result and its checkpoint survive any crash.
+
+    If the trial is stopped here, the call raises a `SystemExit` instead of returning.
+    """
+    check_type("checkpoint", checkpoint, Checkpoint)
+    if Session.current is None:
+        _notices.tell("outside", "report() does nothing outside a trial's own process.")
+    else:
+        Session.current.report(
+            metrics, functools.partial(_copy, checkpoint) if checkpoint else None
+        )
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint to go on from, or None if the trial starts from nothing."""
+    session = Session.current
+    return Checkpoint(session.checkpoint) if session and session.checkpoint else None
+
+
+def should_checkpoint() -> bool:
+    """Whether the trial is wanted off its resources, and a checkpoint would let it go."""
+    return Session.current is not None and Session.current.checkpoint_wanted()
+
+
+def get_context() -> "TuneContext":
+    return TuneContext()
+
+
+class TuneContext:
+    """Facts about the running trial. Outside one, each is None."""
+
+    def get_experiment_name(self) -> str | None:
+        return Session.current.program.experiment if Session.current else None
+
+    def get_trial_id(self) -> str | None:
+        return Session.current.assignment.trial_id if Session.current else None
+
+    def get_trial_name(self) -> str | None:
+        return Session.current.assignment.trial_name if Session.current else None
+
+    def get_trial_dir(self) -> str | None:
+        return Session.current.assignment.folder if Session.current else None
+
+    def get_trial_resources(self) -> PlacementGroupFactory | None:
+        return (
+            PlacementGroupFactory(Session.current.assignment.bundles) if Session.current else None
+        )
+
+
+def _copy(checkpoint: Checkpoint, folder: Path) -> bool:
+    stage(checkpoint, folder)
+    return True

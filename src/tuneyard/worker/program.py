@@ -1,0 +1,92 @@
+"""The user's program as a trial needs it: the trainable, and the setting it was started in."""
+
+import mmap
+import os
+import pickle
+import struct
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from msgspec import Struct
+
+from tuneyard.common import pickling
+
+_ALIGNMENT = 64
+_SMALL_BUFFER = 1 << 16
+_OFFSET = struct.Struct("!Q")
+
+
+class Program(Struct, frozen=True, kw_only=True):
+    experiment: str
+    payload: str
+    """The file that holds the pickled trainable."""
+    libraries: list[str]
+    """Installed modules that the trainable is known to need."""
+    own_package: str
+    launch_folder: str
+    start_in_trial_folder: bool
+    logs: tuple[str, str]
+    checkpoint_frequency: int
+    argv: list[str]
+    path: list[str]
+    main_file: str | None
+    main_module: str | None
+
+    def adopt(self) -> None:
+        """Make this interpreter look like the one that started the experiment."""
+        sys.argv[:], sys.path[:] = self.argv, self.path
+        main = ModuleType("__main__")
+        if self.main_file:
+            main.__file__ = self.main_file
+        if self.main_module:
+            main.__spec__ = ModuleSpec(self.main_module, None)
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+
+
+def launch_setting() -> dict[str, Any]:
+    """The fields of a `Program` that describe this process."""
+    main = sys.modules.get("__main__")
+    file = getattr(main, "__file__", None)
+    return {
+        "launch_folder": os.getcwd(),
+        "argv": list(sys.argv),
+        "path": [os.path.abspath(entry) for entry in sys.path],
+        "main_file": os.path.abspath(file) if file and os.path.isfile(file) else None,
+        "main_module": getattr(getattr(main, "__spec__", None), "name", None),
+    }
+
+
+def write_payload(trainable: Any, name: str, path: Path) -> list[str]:
+    """Pickle the trainable once for all trials, and return the modules that it refers to.
+
+    Large arrays follow the pickle as they are, so that trials map them and share their memory.
+    """
+    buffers: list[memoryview] = []
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < _SMALL_BUFFER
+        if not small:
+            buffers.append(buffer.raw())
+        return small
+
+    with path.open("wb") as file:
+        packer = pickling.Packer(file, keep_inline)
+        advice = "Each trial is a process of its own: create that object inside the trainable."
+        packer.pack(trainable, f"the trainable {name}", advice)
+        spans = []
+        for buffer in buffers:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            spans.append((file.tell(), file.tell() + file.write(buffer)))
+        index = file.tell()
+        file.write(pickle.dumps(spans) + _OFFSET.pack(index))
+    return [module for module in packer.modules if module]
+
+
+def read_payload(path: str) -> Any:
+    with open(path, "rb") as file:
+        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    (index,) = _OFFSET.unpack(view[-_OFFSET.size :])
+    return pickling.unpack_as_main(view, [view[a:b] for a, b in pickle.loads(view[index:])])

@@ -1,0 +1,158 @@
+"""A trial's side of the conversation with its agent."""
+
+import os
+import shutil
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.channel import Channel
+from tuneyard.common.nested import Metrics
+from tuneyard.common.plain import LimitError, plain
+from tuneyard.store.checkpoint import STAGING_PREFIX, folder_size
+from tuneyard.store.database import is_disk_full
+from tuneyard.worker.libraries import ImportWatch
+from tuneyard.worker.messages import (
+    Assignment,
+    CheckpointWanted,
+    DiskFull,
+    GoOn,
+    Imported,
+    Leave,
+    Message,
+    Report,
+    SaveNow,
+    Staged,
+    ToTrial,
+)
+from tuneyard.worker.meter import Meter
+from tuneyard.worker.program import Program
+
+Writer = Callable[[Path], bool]
+"""Puts a checkpoint into a folder, and says whether there was anything to put."""
+
+
+class Dismissed(SystemExit):
+    """Unwinds a trial that has been stopped or paused, running its `finally` blocks."""
+
+
+class Session:
+    current: "Session | None" = None
+
+    def __init__(self, channel: Channel[ToTrial], program: Program, imports: ImportWatch) -> None:
+        self.program = program
+        self.pid = os.getpid()
+        self.dismissed = False
+        self.saver: Writer | None = None
+        """Set by a trainable that can checkpoint whenever it is asked."""
+        self._channel = channel
+        self._imports = imports
+        self._inbox: deque[ToTrial] = deque()
+        self._turn = threading.RLock()
+        self._checkpoint_wanted = False
+        assignment = self._next_message()
+        assert isinstance(assignment, Assignment)
+        self.assignment = assignment
+        self.checkpoint = assignment.checkpoint
+        self.meter = Meter(assignment.trial_id, assignment.progress)
+
+    def report(self, metrics: Any, writer: Writer | None = None, last: bool = False) -> None:
+        """Send a result and return once it is safe, unless the trial is told to leave."""
+        if os.getpid() != self.pid:
+            raise RuntimeError(
+                "report() was called in a child of the trial's process. Pass the metrics back to "
+                "the trainable and report them there."
+            )
+        with self._turn:
+            if self.dismissed:
+                # The trainable swallowed the exception, and would otherwise train on unheard.
+                self._exit_now()
+            result = _checked(metrics)
+            staged = self._stage(writer) if writer else None
+            result = self.meter.stamp(result)
+            if staged:
+                result["should_checkpoint"] = True
+            self.send(Report(self.meter.progress, result, staged, bool(self.saver), last))
+            if not last:
+                self._await_answer()
+                self.meter.restart_clock()
+
+    def checkpoint_wanted(self) -> bool:
+        if os.getpid() == self.pid:
+            with self._turn:
+                self._sort_mail(self._channel.receive())
+        return self._checkpoint_wanted
+
+    def send(self, message: Message) -> None:
+        # One look at the imports early, for long trials, and one at the end, for late imports.
+        worth_a_look = not isinstance(message, Report) or (
+            message.progress.step == self.assignment.progress.step + 1
+        )
+        news = self._imports.news() if worth_a_look else None
+        self._channel.send(*([Imported(news), message] if news else [message]))
+
+    def _await_answer(self) -> None:
+        while True:
+            match self._next_message():
+                case GoOn(checkpoint):
+                    self.checkpoint = checkpoint or self.checkpoint
+                    return
+                case SaveNow():
+                    staged = self._stage(self.saver) if self.saver else None
+                    self.saver = self.saver if staged else None
+                    self.send(Report(self.meter.progress, None, staged, bool(self.saver)))
+                case Leave():
+                    self.dismissed = True
+                    raise Dismissed(0)
+
+    def _stage(self, writer: Writer) -> Staged | None:
+        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
+        folder = Path(self.assignment.folder, name)
+        try:
+            folder.mkdir()
+            if writer(folder):
+                return Staged(name, folder_size(folder))
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if is_disk_full(error):
+                # Not this trial's failure: the driver ends the run, and a restore takes it up.
+                self._channel.send(DiskFull(f"{self.assignment.trial_name}: {error}"))
+                self._await_answer()
+            raise
+        shutil.rmtree(folder)
+        return None
+
+    def _next_message(self) -> ToTrial:
+        while not self._inbox:
+            self._sort_mail(self._channel.receive(wait=True))
+        return self._inbox.popleft()
+
+    def _sort_mail(self, messages: list[ToTrial]) -> None:
+        for message in messages:
+            if isinstance(message, CheckpointWanted):
+                self._checkpoint_wanted = True
+            else:
+                self._inbox.append(message)
+        if self._channel.ended and not self._inbox:
+            self._exit_now()
+
+    def _exit_now(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+
+def _checked(metrics: Any) -> Metrics:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(
+            f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'
+        )
+    try:
+        converted: Metrics = plain(metrics)
+    except LimitError as error:
+        raise ValueError(
+            f"The report is too large: {error}. Put bulky data in a checkpoint, or in a file in "
+            "the trial's folder."
+        ) from None
+    return converted
