@@ -1,0 +1,95 @@
+"""The interface of a scheduler."""
+
+from typing import Any, ClassVar, Protocol
+
+from tuneyard.common.errors import check_mode
+from tuneyard.common.nested import DEFAULT_METRIC, Metrics, merit, number
+from tuneyard.common.state import Stateful
+from tuneyard.store.trial import Trial
+
+
+class Controller(Protocol):
+    """The running experiment, as a scheduler sees it."""
+
+    def get_trials(self) -> list[Trial]: ...
+
+    def get_live_trials(self) -> list[Trial]:
+        """Those that have not finished."""
+
+    def stop_trial(self, trial: Trial) -> None: ...
+
+
+class TrialScheduler(Stateful):
+    """Decides after each result whether its trial goes on.
+
+    Results arrive flattened: `{"a": {"b": 1}}` as `{"a/b": 1}`.
+    """
+
+    CONTINUE: ClassVar[str] = "CONTINUE"
+    STOP: ClassVar[str] = "STOP"
+
+    _metric: str | None = None
+    _mode: str | None = None
+
+    @property
+    def metric(self) -> str | None:
+        return self._metric
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        """Learn the experiment's metric and mode. The scheduler's own come first."""
+        self._metric, self._mode = self._metric or metric, self._mode or mode
+        return True
+
+    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+        pass
+
+    def on_trial_result(self, tune_controller: Controller, trial: Trial, result: Metrics) -> str:
+        return TrialScheduler.CONTINUE
+
+    def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
+        pass
+
+    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+        """The trial has failed, and will not be retried."""
+
+    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+        """The trial was stopped while it was not running."""
+
+    def debug_string(self) -> str:
+        return type(self).__name__
+
+    def _needed_keys(self) -> list[str]:
+        """The keys that it cannot work without, so that a misspelt one can be reported."""
+        return [self.metric] if self.metric else []
+
+
+class FIFOScheduler(TrialScheduler):
+    """Lets every trial run to its end."""
+
+
+class RankingScheduler(TrialScheduler):
+    """A scheduler that compares trials by one metric over one measure of time."""
+
+    def __init__(self, time_attr: str, metric: str | None, mode: str | None) -> None:
+        check_mode(mode)
+        self._time_attr, self._metric, self._mode = time_attr, metric, mode
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        super().set_search_properties(metric, mode)
+        if self._mode is None:
+            raise ValueError(
+                f"{type(self).__name__} needs a metric and a mode. Give them to it or to "
+                'TuneConfig, as in metric="loss", mode="min".'
+            )
+        self._metric = self._metric or DEFAULT_METRIC
+        return True
+
+    def _time(self, result: Metrics) -> float | None:
+        return number(result.get(self._time_attr))
+
+    def _merit(self, result: Metrics) -> float | None:
+        value = number(result.get(self._metric or DEFAULT_METRIC))
+        return None if value is None else merit(value, self._mode)
+
+    def _needed_keys(self) -> list[str]:
+        return [*super()._needed_keys(), self._time_attr]

@@ -1,0 +1,159 @@
+"""A search space: a nested config with grids and distributions in it."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from tuneyard.common.nested import Config, KeyPath, lookup, path_name, replace, search
+from tuneyard.search.domains import Categorical, Domain, as_values
+
+Draw = Callable[[str, Domain, Any], Any]
+"""Gives a value to a named distribution. The last argument is the config so far."""
+
+
+def is_grid(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) == 1 and "grid_search" in value
+
+
+def is_domain(value: Any) -> bool:
+    return isinstance(value, Domain)
+
+
+def variables(space: Any) -> list[KeyPath]:
+    """The paths of the grids and distributions, in the order that names and tags list them."""
+    found = search(space, lambda value: is_domain(value) or is_grid(value))
+    return sorted((path for path, _ in found), key=lambda path: tuple(map(str, path)))
+
+
+def refuse_grids(space: Any, user: str) -> None:
+    for path, _ in search(space, is_grid):
+        raise ValueError(
+            f"{user} cannot use the grid_search at {path_name(path)!r}. Use tune.choice there."
+        )
+
+
+class Grid:
+    """Every combination of a space's grids, by index, so that none is built before it is needed.
+
+    The first grid in alphabetical order changes fastest.
+    """
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self._axes = []
+        for path in variables(space):
+            value = lookup(space, path)
+            if is_grid(value):
+                self._axes.append((path, _Axis(as_values("grid_search", value["grid_search"]))))
+            elif isinstance(value, Categorical) and not isinstance(value.categories, range):
+                refuse_grids(value.categories, f"The choice at {path_name(path)!r}")
+        self.size: int = math.prod(axis.size for _, axis in self._axes)
+
+    def __getitem__(self, index: int) -> Any:
+        point = self._space
+        for path, axis in self._axes:
+            index, position = divmod(index, axis.size)
+            point = replace(point, path, axis[position])
+        return point
+
+
+class _Axis:
+    """One grid's values. A value that holds grids of its own stands for all of their points."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = values
+        nested = not isinstance(values, range) and any(search(values, is_grid))
+        self._inner = [Grid(value) for value in values] if nested else []
+        self._starts = [0, *accumulate(grid.size for grid in self._inner)]
+        self.size = self._starts[-1] if nested else len(values)
+
+    def __getitem__(self, position: int) -> Any:
+        if not self._inner:
+            return self._values[position]
+        which = bisect_right(self._starts, position) - 1
+        return self._inner[which][position - self._starts[which]]
+
+
+def pin(space: Config, point: Mapping[Any, Any]) -> Config:
+    """The space with the values of a hand-picked point in place of its own."""
+    pinned = dict(space)
+    for key, value in point.items():
+        if key not in space:
+            raise ValueError(f"points_to_evaluate names {key!r}, which is not in param_space.")
+        partial = isinstance(value, dict) and isinstance(space[key], dict)
+        pinned[key] = pin(space[key], value) if partial and not is_grid(space[key]) else value
+    return pinned
+
+
+def resolve(space: Config, draw: Draw) -> Config:
+    """Give every distribution a value, each after those that it reads."""
+    resolver = _Resolver(space, draw)
+    config: Config = resolver.whole(())
+    return config
+
+
+class _Resolver:
+    def __init__(self, space: Config, draw: Draw) -> None:
+        self._config = space
+        self._draw = draw
+        self._drawing: list[KeyPath] = []
+        self._branches: dict[KeyPath, str] = {}
+
+    def whole(self, path: KeyPath) -> Any:
+        """The value at a path, with no distribution left anywhere inside it."""
+        for inner, _ in list(search(self.outer(path), is_domain, path)):
+            self.whole(inner)
+        return lookup(self._config, path)
+
+    def outer(self, path: KeyPath) -> Any:
+        """The value at a path, which may still have distributions inside."""
+        while isinstance(domain := lookup(self._config, path), Domain):
+            if path in self._drawing:
+                circle = " -> ".join(map(path_name, [*self._drawing, path]))
+                raise ValueError(f"The sample_from functions depend on each other: {circle}.")
+            self._drawing.append(path)
+            value = self._draw(self._name(path), domain, _View(self, ()))
+            self._drawing.pop()
+            if isinstance(domain, Categorical) and any(search(value, is_domain)):
+                taken = [category is value for category in domain.categories].index(True)
+                self._branches[path] = f"{self._branches.get(path, '')}[{taken}]"
+            value = value.resolved() if isinstance(value, _View) else value
+            self._config = replace(self._config, path, value)
+        return domain
+
+    def _name(self, path: KeyPath) -> str:
+        """A path that also tells apart the distributions in different branches of a choice."""
+        steps = (f"{key}{self._branches.get(path[: i + 1], '')}" for i, key in enumerate(path))
+        return "/".join(steps)
+
+
+class _View(Mapping[Any, Any]):
+    """What a `sample_from` function reads: as `config["a"]`, or as `spec.config.a`."""
+
+    def __init__(self, resolver: _Resolver, path: KeyPath) -> None:
+        self._resolver = resolver
+        self._path = path
+
+    def resolved(self) -> Any:
+        return self._resolver.whole(self._path)
+
+    def __getitem__(self, key: Any) -> Any:
+        if key == "config" and not self._path and key not in self._resolver.outer(()):
+            return self
+        path = (*self._path, key)
+        if isinstance(self._resolver.outer(path), dict):
+            return _View(self._resolver, path)
+        return self._resolver.whole(path)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self:
+            raise AttributeError(f"The config has no {name!r}.")
+        return self[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._resolver.outer(self._path)
+
+    def __len__(self) -> int:
+        return len(self._resolver.outer(self._path))
