@@ -1,0 +1,83 @@
+"""Making a trial out of a searcher's suggestion."""
+
+import contextlib
+import os
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.errors import TuneError
+from tuneyard.common.nested import Config, KeyPath, lookup, merge, path_name, search
+from tuneyard.common.text import file_name
+from tuneyard.driver.plan import Plan
+from tuneyard.search.space import refuse_grids, resolve, variables
+from tuneyard.store.trial import Trial
+
+_MAX_FOLDER_NAME = 130
+
+
+class TrialFactory:
+    def __init__(self, plan: Plan, folder: Path, prefix: str, trials: list[Trial]) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._prefix = prefix
+        self._trials = trials
+        self._variables = variables(plan.space)
+        self._date = time.strftime("%Y-%m-%d_%H-%M-%S")
+        self._rng = random.Random()
+        self._taken = {os.path.basename(trial.path) for trial in trials}
+
+    def next_id(self) -> str:
+        return f"{self._prefix}_{len(self._trials):05d}"
+
+    def make(self, suggestion: Config) -> Trial:
+        plan, number = self._plan, len(self._trials)
+        config = merge(plan.space, suggestion)
+        if variables(config):  # The searcher left some to chance.
+            refuse_grids(config, type(plan.searcher).__name__)
+            config = resolve(config, lambda _, domain, so_far: domain.draw(self._rng, so_far))
+        varied = self._varied(config, suggestion)
+        words = ",".join(f"{path[-1]}={_brief(value)}" for path, value in varied.items())
+        trial = Trial(
+            number=number,
+            trial_id=self.next_id(),
+            trainable_name=plan.trainable_name,
+            config=config,
+            evaluated_params={path_name(path): value for path, value in varied.items()},
+            experiment_tag=f"{number}_{words}" if words else str(number),
+            placement_group_factory=plan.resources_for(config),
+        )
+        trial.name = str(plan.name_trial(trial) if plan.name_trial else trial)
+        trial.path = os.path.join(self._folder, self._folder_name(trial))
+        return trial
+
+    def _varied(self, config: Config, suggestion: Config) -> dict[KeyPath, Any]:
+        """The values that were chosen: at the space's variables, or added by the searcher."""
+        added = {key: value for key, value in suggestion.items() if key not in self._plan.space}
+        varied = dict(search(added, lambda value: not isinstance(value, dict)))
+        for path in self._variables:
+            with contextlib.suppress(LookupError, TypeError):
+                varied[path] = lookup(config, path)
+        return varied
+
+    def _folder_name(self, trial: Trial) -> str:
+        if self._plan.name_folder is None:
+            name = f"{file_name(trial.name)[:60]}_{trial.experiment_tag}"
+            if trial.trial_id not in name:
+                name = f"{trial.trial_id}_{name}"
+            return f"{file_name(name)[:_MAX_FOLDER_NAME]}_{self._date}"
+        name = str(self._plan.name_folder(trial)).replace("/", "_")
+        if name in ("", ".", "..") or "\0" in name or len(os.fsencode(name)) > 230:
+            raise TuneError(f"trial_dirname_creator returned {name!r}, which cannot name a folder.")
+        # Two trials never share a folder, whatever the user's function returns.
+        if name in self._taken or os.path.lexists(self._folder / name):
+            return f"{name}_{trial.trial_id}"
+        self._taken.add(name)
+        return name
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return file_name(getattr(value, "__name__", None) or str(value))[:40]

@@ -1,0 +1,112 @@
+"""Setting a run up, and taking it down."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from tuneyard.common.errors import StorageError, TuneError
+from tuneyard.common.notices import Notices
+from tuneyard.common.placement import as_request
+from tuneyard.core.events import Granted
+from tuneyard.core.machine import Core
+from tuneyard.driver.loop import Driver, never_runs
+from tuneyard.driver.plan import Plan, Revival
+from tuneyard.driver.signals import Interrupts
+from tuneyard.engines.base import Engine
+from tuneyard.store.experiment import Experiment
+from tuneyard.store.trial import Trial
+from tuneyard.worker.libraries import libraries_behind
+from tuneyard.worker.program import Program, launch_setting, write_payload
+
+_PAYLOADS = ".trainable-*"
+
+
+def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> list[Trial]:
+    """Run an experiment: a new one, given the settings to store with it, or a restored one."""
+    notices = Notices()
+    meta = None
+    if isinstance(start, bytes):
+        name, prefix = plan.trainable_name.encode(), os.urandom(3).hex()[:5].encode()
+        meta = {"settings": start, "trainable": name, "prefix": prefix}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_removed_if_empty(folder))
+        core = _core(plan, engine)
+        program = stack.enter_context(_program(plan, folder))
+        experiment = stack.enter_context(Experiment(folder, notices, meta))
+        for stale in set(folder.glob(_PAYLOADS)) - {Path(program.payload)}:
+            stale.unlink(missing_ok=True)
+        interrupts = stack.enter_context(Interrupts())
+        driver = Driver(plan, experiment, core, engine, notices)
+        engine.start(program)
+        stack.callback(engine.close)
+        how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
+        try:
+            driver.run(start if isinstance(start, Revival) else Revival(), interrupts)
+        except KeyboardInterrupt:
+            notices.tell("interrupted", f"Interrupted. {how_to_go_on}")
+            raise
+    if interrupts.received:
+        notices.tell("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
+    if interrupts.received == signal.SIGTERM:
+        raise SystemExit(128 + signal.SIGTERM)
+    if (failed := driver.first_failure) and failed.failure:
+        if plan.fail_fast == "raise":
+            raise failed.failure.exception()
+        notices.tell("fail fast", f"Stopped at the first failure. {how_to_go_on}")
+    return experiment.trials
+
+
+def refuse_if_reimported() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise TuneError(
+            "A process that multiprocessing has spawned is running the script again, and would "
+            'start a sweep of its own. Put fit() under `if __name__ == "__main__":`.'
+        )
+
+
+def _core(plan: Plan, engine: Engine) -> Core:
+    core = Core(plan.rules)
+    for grant in engine.grants():
+        core.handle(Granted(grant))
+    if not callable(plan.resources) and (why := core.ledger.why_never(as_request(plan.resources))):
+        raise TuneError(never_runs(f"A trial of {plan.trainable_name}", why).summary)
+    return core
+
+
+@contextlib.contextmanager
+def _program(plan: Plan, folder: Path) -> Iterator[Program]:
+    payload = folder / _PAYLOADS.replace("*", os.urandom(4).hex())
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            modules = write_payload(plan.trainable, plan.trainable_name, payload)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to {folder}: {error}. Free some space, or choose another "
+                "RunConfig(storage_path=...)."
+            ) from error
+        yield Program(
+            experiment=folder.name,
+            payload=str(payload),
+            libraries=libraries_behind(modules, plan.own_package),
+            own_package=plan.own_package,
+            start_in_trial_folder=plan.start_in_trial_folder,
+            logs=plan.logs,
+            checkpoint_frequency=plan.checkpoint_frequency,
+            **launch_setting(),
+        )
+    finally:
+        with contextlib.suppress(OSError):
+            payload.unlink()
+
+
+@contextlib.contextmanager
+def _removed_if_empty(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,54 @@
+"""An experiment's settings, checked and in the driver's own terms."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuneyard.common.nested import Config
+from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.core.machine import Rules
+from tuneyard.policies.callback import Callback
+from tuneyard.policies.scheduler import TrialScheduler
+from tuneyard.policies.stoppers import Stopper
+from tuneyard.search.searcher import Searcher
+from tuneyard.store.retention import Retention
+from tuneyard.store.trial import Trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    trainable: Any
+    trainable_name: str
+    own_package: str
+    """The package that defines the trainable. It is the user's code even if it is installed."""
+    resources: PlacementGroupFactory | Callable[[Config], PlacementGroupFactory]
+    space: Config
+    num_samples: int
+    trial_count: int | None
+    metric: str | None
+    mode: str | None
+    searcher: Searcher
+    scheduler: TrialScheduler
+    stopper: Stopper | None
+    callbacks: Sequence[Callback]
+    rules: Rules
+    fail_fast: bool | str
+    retention: Retention
+    checkpoint_frequency: int
+    name_trial: Callable[[Trial], str] | None
+    name_folder: Callable[[Trial], str] | None
+    start_in_trial_folder: bool
+    logs: tuple[str, str]
+    verbose: int
+
+    def resources_for(self, config: Config) -> PlacementGroupFactory:
+        return self.resources(config) if callable(self.resources) else self.resources
+
+
+@dataclass(frozen=True)
+class Revival:
+    """Which of an earlier run's trials a restore takes up."""
+
+    resume_unfinished: bool = True
+    resume_errored: bool = False
+    restart_errored: bool = False

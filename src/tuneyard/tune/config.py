@@ -1,0 +1,151 @@
+"""The settings objects. Each checks itself when it is made, and again when a run starts."""
+
+import datetime
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from tuneyard.common.errors import check_count, check_mode, check_type, did_you_mean
+from tuneyard.policies.callback import Callback
+from tuneyard.policies.scheduler import TrialScheduler
+from tuneyard.policies.stoppers import TimeoutStopper, as_stopper
+from tuneyard.search.searcher import Searcher
+from tuneyard.store.checkpoint import local_path
+from tuneyard.store.trial import Trial
+
+
+@dataclass
+class _Settings:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if cls in _Settings.__subclasses__():
+            check_keywords(cls.__name__, keywords, [field.name for field in fields(cls)])
+        return super().__new__(cls)
+
+
+def check_keywords(owner: str, keywords: dict[str, Any], known: list[str]) -> None:
+    for keyword in keywords.keys() - set(known):
+        homes = [
+            kind.__name__
+            for kind in _Settings.__subclasses__()
+            if keyword in (field.name for field in fields(kind))
+        ]
+        hint = f" It belongs in {homes[0]}." if homes else did_you_mean(keyword, known)
+        raise TypeError(f"{owner} has no argument {keyword!r}.{hint or f' It takes {known}.'}")
+
+
+@dataclass
+class TuneConfig(_Settings):
+    """What to search for, and how."""
+
+    mode: str | None = None
+    metric: str | None = None
+    search_alg: Searcher | None = None
+    scheduler: TrialScheduler | None = None
+    num_samples: int = 1
+    """How many configs to try, or how many times to go through a grid. -1 is without end."""
+    max_concurrent_trials: int | None = None
+    time_budget_s: float | datetime.timedelta | None = None
+    reuse_actors: bool = False
+    trial_name_creator: Callable[[Trial], str] | None = None
+    trial_dirname_creator: Callable[[Trial], str] | None = None
+    chdir_to_trial_dir: bool = True
+    """With False, trials start in the directory from which the experiment was launched."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.metric, list | tuple) or isinstance(self.mode, list | tuple):
+            raise ValueError("TuneConfig takes one metric and mode. Give several to OptunaSearch.")
+        check_mode(self.mode)
+        check_type("metric", self.metric, str)
+        check_type("search_alg", self.search_alg, Searcher)
+        check_type("scheduler", self.scheduler, TrialScheduler)
+        check_count("num_samples", self.num_samples, -1)
+        if self.max_concurrent_trials is not None:
+            check_count("max_concurrent_trials", self.max_concurrent_trials, 0)
+        if self.time_budget_s is not None:
+            TimeoutStopper(self.time_budget_s)
+        for name in ("trial_name_creator", "trial_dirname_creator"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function that takes a trial.")
+
+
+@dataclass
+class FailureConfig(_Settings):
+    max_failures: int = 0
+    """How often a trial is retried, from its latest checkpoint. -1 is always."""
+    fail_fast: bool | str = False
+    """Stop the experiment at the first failure. With "raise", `fit` raises the trial's error."""
+
+    def __post_init__(self) -> None:
+        check_count("max_failures", self.max_failures, -1)
+        if not isinstance(self.fail_fast, bool) and str(self.fail_fast).lower() != "raise":
+            raise ValueError(f'fail_fast must be True, False or "raise", not {self.fail_fast!r}.')
+        if self.fail_fast and self.max_failures:
+            raise ValueError("fail_fast stops at the first failure, so max_failures must be 0.")
+
+
+@dataclass
+class CheckpointConfig(_Settings):
+    num_to_keep: int | None = None
+    """For each trial. Its latest checkpoint is kept as well, should that not be among the best."""
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: str = "max"
+    checkpoint_frequency: int = 0
+    checkpoint_at_end: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            check_count("num_to_keep", self.num_to_keep, 1)
+        check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, str)
+        check_mode(self.checkpoint_score_order or "", "checkpoint_score_order")
+        check_count("checkpoint_frequency", self.checkpoint_frequency or 0, 0)
+
+
+@dataclass
+class RunConfig(_Settings):
+    """Where results go, and what happens around trials."""
+
+    name: str | None = None
+    storage_path: str | os.PathLike[str] | None = None
+    storage_filesystem: None = None
+    failure_config: FailureConfig | None = None
+    checkpoint_config: CheckpointConfig | None = None
+    sync_config: Any = None
+    verbose: int | None = None
+    stop: Any = None
+    callbacks: Sequence[Callback] | None = None
+    progress_reporter: Any = None
+    log_to_file: bool | str | tuple[str, str] = False
+
+    def __post_init__(self) -> None:
+        self.failure_config = self.failure_config or FailureConfig()
+        self.checkpoint_config = self.checkpoint_config or CheckpointConfig()
+        check_type("name", self.name, str)
+        if self.name and (os.path.isabs(self.name) or {".."} & set(self.name.split("/"))):
+            raise ValueError(f"name={self.name!r} leads out of storage_path. Set that instead.")
+        local_path(self.storage_path or ".", self.storage_filesystem)
+        check_type("failure_config", self.failure_config, FailureConfig)
+        check_type("checkpoint_config", self.checkpoint_config, CheckpointConfig)
+        if self.verbose is not None and self.verbose not in range(4):
+            raise ValueError(f"verbose must be 0, 1, 2 or 3, not {self.verbose!r}.")
+        if self.stop is not None:
+            as_stopper(self.stop)
+        if not isinstance(self.callbacks, list | tuple | None):
+            raise TypeError("callbacks must be a list: write callbacks=[...].")
+        for callback in self.callbacks or ():
+            check_type("Each callback", callback, Callback)
+        log_names(self.log_to_file)
+
+
+def log_names(log_to_file: Any) -> tuple[str, str]:
+    """The files that take a trial's standard output and standard error."""
+    match log_to_file:
+        case False | None:
+            return "output.log", "output.log"
+        case True:
+            return "stdout", "stderr"
+        case str(both) if both:
+            return both, both
+        case [str(out), str(err)]:
+            return out, err
+    raise ValueError(f"log_to_file must be a bool, a file name or two, not {log_to_file!r}.")

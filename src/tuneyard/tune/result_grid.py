@@ -1,0 +1,201 @@
+"""What an experiment found."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuneyard.common.errors import check_mode, did_you_mean
+from tuneyard.common.nested import Config, Metrics, flatten, merit, number
+from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.store.files import read_results
+from tuneyard.store.trial import Trial
+from tuneyard.worker.meter import AUTOMATIC_KEYS
+
+if TYPE_CHECKING:
+    import pandas
+
+_WINDOWS = {"last": 1, "last-5-avg": 5, "last-10-avg": 10, "avg": 0, "all": 0}
+
+
+class Result:
+    """One trial. Its history stays on disk until it is asked for."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    @property
+    def metrics(self) -> Metrics:
+        """The last result."""
+        return self._trial.last_result
+
+    @property
+    def config(self) -> Config:
+        return self._trial.config
+
+    @property
+    def path(self) -> str:
+        return self._trial.path
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The latest checkpoint."""
+        return self._trial.checkpoint
+
+    @cached_property
+    def error(self) -> Exception | None:
+        return self._trial.get_error()
+
+    @property
+    def best_checkpoints(self) -> list[tuple[Checkpoint, Metrics]]:
+        """Every checkpoint that was kept, oldest first, with the result that it came with."""
+        return [
+            (Checkpoint(os.path.join(self.path, kept.name)), {**kept.result, "config": self.config})
+            for kept in self._trial.checkpoints.values()
+        ]
+
+    @cached_property
+    def metrics_dataframe(self) -> "pandas.DataFrame":
+        """Every result, flattened."""
+        import pandas
+
+        return pandas.DataFrame(self._history())
+
+    def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
+        check_mode(mode or "")
+        merits = {
+            checkpoint: merit(value, mode)
+            for checkpoint, result in self.best_checkpoints
+            if (value := number(flatten(result).get(metric))) is not None
+        }
+        if not merits:
+            raise RuntimeError(f"No checkpoint of {self._trial} was reported with {metric!r}.")
+        return max(merits, key=merits.__getitem__)
+
+    def _history(self) -> list[Metrics]:
+        return [flatten(result) for result in read_results(self.path)]
+
+    def _score(self, metric: str, mode: str, scope: str) -> float | None:
+        if scope == "last":
+            last = number(flatten(self.metrics).get(metric))
+            if last is not None or metric in self._trial.scores:
+                return self._trial.scores[metric] if last is None else last
+        reported = (number(result.get(metric)) for result in self._history())
+        values = [value for value in reported if value is not None][-_WINDOWS[scope] :]
+        if not values:
+            return None
+        if scope == "all":
+            return max(values, key=lambda value: merit(value, mode))
+        return sum(values) / len(values)
+
+    def __repr__(self) -> str:
+        own = {key: value for key, value in self.metrics.items() if key not in AUTOMATIC_KEYS}
+        error = f"error={self.error!r}, " if self.error else ""
+        return f"Result({error}metrics={own}, path={self.path!r}, checkpoint={self.checkpoint})"
+
+
+class ResultGrid:
+    """The trials of an experiment, in the order in which they were made."""
+
+    def __init__(
+        self, folder: Path, trials: Sequence[Trial], metric: str | None, mode: str | None
+    ) -> None:
+        self.experiment_path = str(folder)
+        self._results = [Result(trial) for trial in trials]
+        self._metric, self._mode = metric, mode
+
+    @property
+    def errors(self) -> list[Exception]:
+        return [result.error for result in self if result.error is not None]
+
+    @property
+    def num_errors(self) -> int:
+        return sum(result._trial.status == Trial.ERROR for result in self)
+
+    @property
+    def num_terminated(self) -> int:
+        return sum(result._trial.status == Trial.TERMINATED for result in self)
+
+    def get_best_result(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        filter_nan_and_inf: bool = True,
+    ) -> Result:
+        """The best trial by its "last" value, its best of "all", its "avg", or "last-5-avg" or
+        "last-10-avg". The metric and mode default to the experiment's.
+        """
+        if len(self) == 1 and not (metric or self._metric):
+            return self[0]
+        metric, mode = self._objective(metric, mode)
+        if scope not in _WINDOWS:
+            raise ValueError(f"scope must be one of {list(_WINDOWS)}, not {scope!r}.")
+        merits = {
+            result: merit(score, mode)
+            for result in self
+            if (score := result._score(metric, mode, scope)) is not None
+            and (math.isfinite(score) or not filter_nan_and_inf)
+        }
+        if not merits:
+            raise RuntimeError(self._why_no_best(metric))
+        return max(merits, key=merits.__getitem__)
+
+    def get_dataframe(
+        self, filter_metric: str | None = None, filter_mode: str | None = None
+    ) -> "pandas.DataFrame":
+        """One row for each trial that reported: its last result, or its best by `filter_metric`."""
+        import pandas
+
+        objective = None
+        if filter_metric or filter_mode:
+            objective = self._objective(filter_metric, filter_mode)
+        rows = []
+        for result in self:
+            if row := _best_row(result, *objective) if objective else result._trial.last_metrics():
+                config = flatten(result.config, "config/")
+                rows.append({**flatten(row), **config, "logdir": result._trial.trial_id})
+        if objective and not rows:
+            raise ValueError(self._why_no_best(objective[0]))
+        return pandas.DataFrame(rows)
+
+    def _objective(self, metric: str | None, mode: str | None) -> tuple[str, str]:
+        metric, mode = metric or self._metric, mode or self._mode
+        check_mode(mode)
+        if not (metric and mode):
+            raise ValueError(
+                'Say what is best, as in metric="loss", mode="min": here, or in TuneConfig.'
+            )
+        return metric, mode
+
+    def _why_no_best(self, metric: str) -> str:
+        keys = {key: None for result in self for key in flatten(result._trial.last_metrics())}
+        if metric in keys:
+            return f"No trial has a finite number for {metric!r}."
+        if not keys:
+            return f"No trial has reported anything; {self.num_errors} of {len(self)} failed."
+        own = [key for key in keys if key not in AUTOMATIC_KEYS]
+        return (
+            f"No trial has reported {metric!r}; they report {own[:20]}.{did_you_mean(metric, own)}"
+        )
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __getitem__(self, index: int) -> Result:
+        return self._results[index]
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self._results)
+
+    def __repr__(self) -> str:
+        return (
+            f"<ResultGrid of {len(self)} trials, {self.num_errors} failed: {self.experiment_path}>"
+        )
+
+
+def _best_row(result: Result, metric: str, mode: str) -> Metrics | None:
+    scored = [row for row in result._history() if number(row.get(metric)) is not None]
+    return max(scored, key=lambda row: merit(row[metric], mode), default=None)

@@ -1,0 +1,5 @@
+"""ASHA."""
+
+from tuneyard.policies.asha import ASHAScheduler, AsyncHyperBandScheduler
+
+__all__ = ["ASHAScheduler", "AsyncHyperBandScheduler"]

@@ -1,0 +1,7 @@
+"""Searchers. Those that need Optuna are in submodules, which load it."""
+
+from tuneyard.search.domains import grid_search
+from tuneyard.search.searcher import ConcurrencyLimiter, Searcher
+from tuneyard.search.variants import BasicVariantGenerator
+
+__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Searcher", "grid_search"]

@@ -1,0 +1,5 @@
+"""Model-based search."""
+
+from tuneyard.search.optuna_search import OptunaSearch
+
+__all__ = ["OptunaSearch"]

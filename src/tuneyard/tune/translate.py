@@ -1,0 +1,148 @@
+"""From Ray Tune's settings to the driver's plan."""
+
+import os
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tuneyard.common import pickling
+from tuneyard.common.nested import DEFAULT_METRIC, Config
+from tuneyard.core.machine import Rules
+from tuneyard.driver.plan import Plan
+from tuneyard.policies.callback import Callback
+from tuneyard.policies.scheduler import FIFOScheduler
+from tuneyard.policies.stoppers import CombinedStopper, Stopper, TimeoutStopper, as_stopper
+from tuneyard.search.searcher import Searcher, introduce
+from tuneyard.search.variants import BasicVariantGenerator
+from tuneyard.store.retention import Retention
+from tuneyard.tune import trainable as trainables
+from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, log_names
+from tuneyard.worker.trainable import can_save
+
+_CALLER_OF_FIT = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a `Tuner` is given besides the trainable, which a restore is given anew."""
+
+    param_space: Config
+    tune_config: TuneConfig
+    run_config: RunConfig
+
+    def objective(self) -> tuple[str | None, str | None]:
+        """The metric and mode by which trials are ranked, wherever the user gave them."""
+        config = self.tune_config
+        metric, mode = config.metric, config.mode
+        for policy in (config.scheduler, config.search_alg):
+            its_metric = getattr(policy, "metric", None)
+            its_mode = getattr(policy, "mode", None) or getattr(policy, "_mode", None)
+            if isinstance(its_metric, str | None) and isinstance(its_mode, str | None):
+                metric = metric or its_metric
+                mode = mode or (its_mode if its_metric in (metric, None) else None)
+        return metric or (DEFAULT_METRIC if mode else None), mode
+
+    def pack(self) -> bytes:
+        callbacks = []
+        for callback in self.run_config.callbacks or ():
+            try:
+                pickling.pack(callback, type(callback).__name__)
+                callbacks.append(callback)
+            except TypeError as error:
+                callbacks.append(Callback())  # Its place keeps the others' saved states apart.
+                warnings.warn(f"{error} A restored run will be without it.", stacklevel=3)
+        run_config = replace(
+            self.run_config, callbacks=callbacks, progress_reporter=None, sync_config=None
+        )
+        advice = "It is stored with the experiment, so that Tuner.restore() can bring it back."
+        return pickling.pack(
+            {**vars(self), "run_config": run_config}, "the Tuner's settings", advice
+        )
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Settings":
+        return cls(**pickling.unpack(packed))
+
+
+def make_plan(trainable: Any, settings: Settings) -> Plan:
+    # Copies, which checks again whatever has been assigned since they were made.
+    tuning, running = replace(settings.tune_config), replace(settings.run_config)
+    failures = replace(running.failure_config or FailureConfig())
+    checkpoints = replace(running.checkpoint_config or CheckpointConfig())
+    _warn_of_ignored(tuning, running)
+    saves = _check_saving(trainable, checkpoints)
+    metric, mode = settings.objective()
+    searcher = tuning.search_alg or BasicVariantGenerator()
+    scheduler = tuning.scheduler or FIFOScheduler()
+    spec = {"stop": running.stop, "num_samples": tuning.num_samples}
+    introduce(searcher, metric, mode, settings.param_space, **spec)
+    count = searcher._trial_count(tuning.num_samples)
+    introduce(scheduler, metric, mode, total_num_samples=count, **spec)
+    chdir = tuning.chdir_to_trial_dir and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
+    return Plan(
+        trainable=trainable,
+        trainable_name=trainables.name_of(trainable),
+        own_package=trainables.package_of(trainable),
+        resources=trainables.resources_of(trainable),
+        space=settings.param_space,
+        num_samples=tuning.num_samples,
+        trial_count=count,
+        metric=metric,
+        mode=mode,
+        searcher=searcher,
+        scheduler=scheduler,
+        stopper=_stopper(tuning, running),
+        callbacks=list(running.callbacks or ()),
+        rules=Rules(
+            max_running=_cap(tuning, searcher),
+            max_failures=failures.max_failures,
+            save_at_end=saves and checkpoints.checkpoint_at_end is not False,
+        ),
+        fail_fast="raise" if isinstance(failures.fail_fast, str) else failures.fail_fast,
+        retention=Retention(
+            checkpoints.num_to_keep,
+            checkpoints.checkpoint_score_attribute,
+            checkpoints.checkpoint_score_order,
+        ),
+        checkpoint_frequency=checkpoints.checkpoint_frequency or 0,
+        name_trial=tuning.trial_name_creator,
+        name_folder=tuning.trial_dirname_creator,
+        start_in_trial_folder=bool(chdir),
+        logs=log_names(running.log_to_file),
+        verbose=1 if running.verbose is None else running.verbose,
+    )
+
+
+def _cap(tuning: TuneConfig, searcher: Searcher) -> int | None:
+    caps = [tuning.max_concurrent_trials, getattr(searcher, "max_concurrent", None)]
+    return min((cap for cap in caps if isinstance(cap, int) and cap > 0), default=None)
+
+
+def _stopper(tuning: TuneConfig, running: RunConfig) -> Stopper | None:
+    stopper = None if running.stop is None else as_stopper(running.stop)
+    if tuning.time_budget_s is None:
+        return stopper
+    return CombinedStopper(stopper or Stopper(), TimeoutStopper(tuning.time_budget_s))
+
+
+def _check_saving(trainable: Any, checkpoints: CheckpointConfig) -> bool:
+    """Whether the trainable writes a checkpoint when it is asked to."""
+    saves = isinstance(trainable, type) and can_save(trainable)
+    for option in ("checkpoint_frequency", "checkpoint_at_end"):
+        if getattr(checkpoints, option) and not saves:
+            raise ValueError(
+                f"{option} needs a Trainable class with save_checkpoint(). A function chooses "
+                "for itself when to save: tune.report(metrics, checkpoint=...)."
+            )
+    return saves
+
+
+def _warn_of_ignored(tuning: TuneConfig, running: RunConfig) -> None:
+    ignored = {
+        "reuse_actors": (tuning.reuse_actors, "every trial gets a new process, and quickly"),
+        "sync_config": (running.sync_config, "trials write straight to storage_path"),
+        "progress_reporter": (running.progress_reporter, "use verbose, or a Callback"),
+    }
+    for option, (value, reason) in ignored.items():
+        if value:
+            warnings.warn(f"tuneyard ignores {option}: {reason}.", stacklevel=_CALLER_OF_FIT)

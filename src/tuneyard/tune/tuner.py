@@ -1,0 +1,143 @@
+"""The entry point: start an experiment, or go on with one."""
+
+import itertools
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.errors import StorageError, TuneError, check_type
+from tuneyard.common.nested import Config, path_name
+from tuneyard.common.text import file_name
+from tuneyard.driver.plan import Revival
+from tuneyard.search.space import variables
+from tuneyard.store import experiment
+from tuneyard.store.checkpoint import local_path
+from tuneyard.tune.config import RunConfig, TuneConfig, check_keywords
+from tuneyard.tune.result_grid import ResultGrid
+from tuneyard.tune.trainable import check_trainable, name_of
+from tuneyard.tune.translate import Settings, make_plan
+
+DEFAULT_STORAGE = "~/tuneyard_results"
+
+
+class Tuner:
+    def __init__(
+        self,
+        trainable: Any = None,
+        *,
+        param_space: Config | None = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+        **unknown: Any,
+    ) -> None:
+        check_keywords("Tuner", unknown, ["param_space", "tune_config", "run_config"])
+        check_trainable(trainable)
+        check_type("param_space", param_space, dict)
+        check_type("tune_config", tune_config, TuneConfig)
+        check_type("run_config", run_config, RunConfig)
+        self._trainable = trainable
+        self._settings = Settings(
+            param_space or {}, tune_config or TuneConfig(), run_config or RunConfig()
+        )
+        self._restored: tuple[Path, Revival] | None = None
+        self._results: ResultGrid | None = None
+
+    @classmethod
+    def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> bool:
+        return experiment.exists(Path(local_path(path, storage_filesystem)))
+
+    @classmethod
+    def restore(
+        cls,
+        path: str | os.PathLike[str],
+        trainable: Any,
+        resume_unfinished: bool = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Config | None = None,
+        storage_filesystem: None = None,
+    ) -> "Tuner":
+        """Open the experiment in `path`, to go on with `fit` or to read it with `get_results`.
+
+        Failed trials stay failed, unless they are resumed from their checkpoints or restarted.
+        `param_space`, if given, may bring new constants but must vary the same keys as before.
+        """
+        folder = Path(local_path(path, storage_filesystem))
+        if resume_errored and restart_errored:
+            raise ValueError("Choose one of resume_errored and restart_errored.")
+        if not experiment.exists(folder):
+            raise TuneError(
+                f"{folder} holds no experiment. Give the folder storage_path/name, which has "
+                "journal.db in it; Tuner.can_restore(path) checks for one."
+            )
+        tuner = cls(trainable, param_space=param_space)
+        with experiment.read(folder) as journal:
+            meta = journal.meta()
+        if (earlier := meta["trainable"].decode()) != name_of(trainable):
+            raise ValueError(f"{folder} was run with {earlier}, not with {name_of(trainable)}.")
+        tuner._settings = _stored_settings(folder, meta["settings"], param_space)
+        tuner._restored = folder, Revival(resume_unfinished, resume_errored, restart_errored)
+        return tuner
+
+    def fit(self) -> ResultGrid:
+        """Run the experiment. A trial's failure does not raise: see `ResultGrid.errors`."""
+        # Here, so that trials, which import this module with the rest of the API, load less.
+        from tuneyard.driver import launch, runtime
+
+        launch.refuse_if_reimported()
+        settings = self._settings
+        start = self._restored[1] if self._restored else settings.pack()
+        plan = make_plan(self._trainable, settings)
+        folder = self._restored[0] if self._restored else self._new_folder()
+        trials = launch.run(plan, runtime.make_engine(), folder, start)
+        self._results = ResultGrid(folder, trials, plan.metric, plan.mode)
+        return self._results
+
+    def get_results(self) -> ResultGrid:
+        """What `fit` returned or, for a restored experiment, what is stored so far."""
+        if self._results is not None:
+            return self._results
+        if self._restored is None:
+            raise RuntimeError("There are no results yet: call fit(), or use Tuner.restore().")
+        with experiment.read(self._restored[0]) as journal:
+            return ResultGrid(self._restored[0], journal.trials(), *self._settings.objective())
+
+    def _new_folder(self) -> Path:
+        config = self._settings.run_config
+        storage = Path(local_path(config.storage_path or DEFAULT_STORAGE))
+        if config.name:
+            return storage / config.name
+        stem = f"{file_name(name_of(self._trainable))[:100]}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+        # Making the folder is what claims a name among runs that start in the same second.
+        for number in itertools.count(1):
+            folder = storage / (stem if number == 1 else f"{stem}_{number}")
+            try:
+                folder.mkdir(parents=True)
+            except OSError as error:
+                if not folder.is_dir():
+                    raise StorageError(
+                        f"Cannot make {folder}: {error}. Choose another storage_path."
+                    ) from error
+            else:
+                break
+        return folder
+
+
+def _stored_settings(folder: Path, packed: bytes, param_space: Config | None) -> Settings:
+    try:
+        settings = Settings.unpack(packed)
+    except Exception as error:
+        raise StorageError(
+            f"Cannot load the settings of {folder}: {error!r}. The classes that they name must "
+            "be importable."
+        ) from error
+    if param_space is None:
+        return settings
+    if changed := set(variables(param_space)) ^ set(variables(settings.param_space)):
+        raise ValueError(
+            f"param_space differs from the stored one at {sorted(map(path_name, changed))}. "
+            "A restored experiment keeps its search space."
+        )
+    return replace(settings, param_space=param_space)

@@ -1,0 +1,74 @@
+"""The live table on a terminal."""
+
+import contextlib
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tuneyard.common.text import printable
+from tuneyard.store.trial import Trial
+from tuneyard.ui.reporters import Reporter
+from tuneyard.ui.tally import Tally, params, show
+
+_COLOURS = {Trial.RUNNING: "green", Trial.PAUSED: "yellow", Trial.ERROR: "red"}
+_MAX_ROWS = 12
+_OTHER_LINES = 10
+
+
+class LiveTable(Reporter):
+    interval = 0.25
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        # Drawn from the driver's loop, so that no thread reads the trials while they change.
+        self._live = Live(console=Console(), auto_refresh=False)
+
+    def open(self) -> None:
+        self._live.start()
+
+    def refresh(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.update(render(self.tally, self._live.console.height), refresh=True)
+
+    def close(self) -> None:
+        self.refresh()
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+
+def render(tally: Tally, height: int) -> Group:
+    """Users' words go in as `Text`, which Rich does not read as markup."""
+    progress = Table.grid(padding=(0, 1))
+    bar = ProgressBar(total=tally.total, completed=tally.finished, width=24)
+    progress.add_row(bar, Text(tally.elapsed()), Text(tally.counts()))
+    return Group(
+        Text(printable(str(tally.folder)), style="bold"),
+        progress,
+        Text(tally.resources(), style="dim"),
+        _trials(tally, max(1, min(_MAX_ROWS, height - _OTHER_LINES))),
+        Text(tally.best(), style="bold cyan"),
+    )
+
+
+def _trials(tally: Tally, rows: int) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, expand=True)
+    table.add_column("trial", no_wrap=True)
+    table.add_column("status", no_wrap=True)
+    for heading in ("step", "time", printable(tally.metric or "", 20)):
+        table.add_column(Text(heading), justify="right", no_wrap=True)
+    table.add_column("config", no_wrap=True, overflow="ellipsis", ratio=1)
+    live = sorted(tally.live.values(), key=lambda trial: trial.status != Trial.RUNNING)
+    for trial in [*live, *reversed(tally.recent)][:rows]:
+        table.add_row(
+            f"{trial.number:05d}",
+            Text(trial.status.lower(), style=_COLOURS.get(trial.status, "dim")),
+            str(trial.step),
+            f"{trial.last_result.get('time_total_s', 0):.1f}s",
+            show(tally.score(trial)),
+            Text(params(trial)),
+        )
+    return table

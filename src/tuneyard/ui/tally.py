@@ -1,0 +1,101 @@
+"""The figures that every kind of progress output shows, kept at a constant cost for each trial."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.nested import merit
+from tuneyard.common.text import printable
+from tuneyard.core.resources import MEMORY, WHOLE, format_bytes
+from tuneyard.store.trial import Trial
+
+
+class Tally:
+    def __init__(
+        self,
+        folder: Path,
+        total: int | None,
+        metric: str | None,
+        mode: str | None,
+        usage: Callable[[], dict[str, tuple[int, int]]],
+    ) -> None:
+        self.folder = folder
+        self.total = total
+        self.metric = metric
+        self.live: dict[int, Trial] = {}
+        self.recent: deque[Trial] = deque(maxlen=20)
+        self.finished = 0
+        self.failed = 0
+        self._mode = mode
+        self._usage = usage
+        self._best_finished: Trial | None = None
+        self._began = time.monotonic()
+
+    def update(self, trial: Trial) -> None:
+        """Call on each change of status, and just once for a final one."""
+        if not trial.is_finished():
+            self.live[trial.number] = trial
+            return
+        self.live.pop(trial.number, None)
+        self.recent.append(trial)
+        self.finished += 1
+        self.failed += trial.status == Trial.ERROR
+        self._best_finished = self._best([self._best_finished, trial])
+
+    def score(self, trial: Trial) -> float | None:
+        return trial.scores.get(self.metric) if self.metric else None
+
+    def counts(self) -> str:
+        statuses = [trial.status for trial in self.live.values()]
+        others = {
+            "failed": self.failed,
+            "running": statuses.count(Trial.RUNNING),
+            "paused": statuses.count(Trial.PAUSED),
+            "waiting": statuses.count(Trial.PENDING),
+        }
+        ended = f"{self.finished}{'' if self.total is None else f'/{self.total}'} trials ended"
+        return ", ".join([ended, *(f"{count} {word}" for word, count in others.items() if count)])
+
+    def elapsed(self) -> str:
+        minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+        return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+    def best(self) -> str:
+        trial = self._best([self._best_finished, *self.live.values()])
+        if trial is None:
+            return ""
+        return printable(f"best {self.metric}={show(self.score(trial))}: {trial} {params(trial)}")
+
+    def resources(self) -> str:
+        return printable(
+            ", ".join(
+                f"{name} {format_bytes(used)}/{format_bytes(total)}"
+                if name == MEMORY
+                else f"{name} {used / WHOLE:g}/{total / WHOLE:g}"
+                for name, (used, total) in self._usage().items()
+            )
+        )
+
+    def _best(self, trials: list[Trial | None]) -> Trial | None:
+        merits = {
+            trial: merit(score, self._mode)
+            for trial in trials
+            if trial and (score := self.score(trial)) is not None and math.isfinite(score)
+        }
+        return max(merits, key=merits.__getitem__, default=None) if self._mode else None
+
+
+def show(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return printable(getattr(value, "__name__", None) or str(value), 24)
+
+
+def params(trial: Trial) -> str:
+    pairs = (f"{name}={show(value) or value}" for name, value in trial.evaluated_params.items())
+    return printable(" ".join(pairs), 160)
