@@ -1,0 +1,19 @@
+"""`python -m benchmarks [NAME...]`. docs/benchmarks.md has the method and the last figures."""
+
+import argparse
+import os
+
+from benchmarks import overhead
+
+BENCHMARKS = {"trials": overhead.trials, "scale": overhead.scale}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+parser.add_argument("--rounds", type=int, default=3)
+options = parser.parse_args()
+for name in set(options.names) - set(BENCHMARKS):
+    parser.error(f"there is no benchmark {name!r}")
+
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+for name in options.names or BENCHMARKS:
+    BENCHMARKS[name](options)
