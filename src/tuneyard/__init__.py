@@ -1,7 +1,8 @@
 """A scheduler for hyperparameter sweeps on shared GPUs, behind Ray Tune's API."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tuneyard.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tuneyard import tune
@@ -11,13 +12,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["init", "should_checkpoint", "tune"]
 
-_HOMES = {"init": "driver.runtime", "should_checkpoint": "worker.context"}
-
-
-def __getattr__(name: str) -> Any:
-    # On first use, because every helper process imports this package and needs none of them.
-    if name == "tune":
-        return importlib.import_module("tuneyard.tune")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"tuneyard.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'tuneyard' has no attribute {name!r}")
+# Every helper process imports this package, and needs none of these.
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "init": "tuneyard.driver.runtime",
+        "should_checkpoint": "tuneyard.worker.context",
+        "tune": "tuneyard.tune",
+    },
+)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tuneyard.common.channel import Channel
 from tuneyard.core.lifecycle import Outcome
-from tuneyard.node import environment, logs
+from tuneyard.node import logs
 from tuneyard.node.messages import FromAgent, Gone, Heard, Launch, Returned, Tell, ToAgent
 from tuneyard.node.switchboard import Switchboard
 from tuneyard.node.template_messages import AttemptId, Fork
@@ -79,7 +79,7 @@ class Agent:
         self._attempts[attempt.id] = attempt
         self._switchboard.add(attempt.channel, functools.partial(self._hear, attempt))
         self._switchboard.send(attempt.channel, launch.assignment)
-        self._templates.fork(Fork(attempt.id), environment.for_share(launch.share), theirs)
+        self._templates.fork(Fork(attempt.id), launch.share, theirs)
 
     def _hear(self, attempt: _Attempt) -> None:
         for message in attempt.channel.receive():

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 
 from tuneyard.common.channel import Channel
 from tuneyard.common.errors import TuneError
+from tuneyard.core.resources import Share
 from tuneyard.node import logs
+from tuneyard.node.environment import for_share
 from tuneyard.node.switchboard import Switchboard
 from tuneyard.node.template_messages import (
     Adopt,
@@ -73,7 +75,10 @@ class Templates:
     def learn(self, modules: list[str]) -> None:
         self._libraries.update(dict.fromkeys(modules))
 
-    def fork(self, order: Fork, environment: dict[str, str], connection: socket.socket) -> None:
+    def fork(self, order: Fork, share: Share, connection: socket.socket) -> None:
+        self._fork(order, for_share(share, self._environment), connection)
+
+    def _fork(self, order: Fork, environment: dict[str, str], connection: socket.socket) -> None:
         template = self._template_for(environment)
         # Taught only now, so that no time goes on imports that no trial is left to gain from.
         if self._preload and template.taught < len(self._libraries):
@@ -159,7 +164,7 @@ class Templates:
         template.retired = True
         unforked, template.unforked = template.unforked, {}
         for order, connection in unforked.values():
-            self.fork(order, template.environment, connection)
+            self._fork(order, template.environment, connection)
         if template.idle:
             template.warden.send_signal(signal.SIGHUP)
 

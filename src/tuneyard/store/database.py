@@ -5,7 +5,6 @@ can be trusted on NFS. `DriverLock` keeps other writers out.
 """
 
 import contextlib
-import errno
 import os
 import shutil
 import sqlite3
@@ -99,10 +98,6 @@ def unwritable(folder: Path, cause: object) -> StorageError:
         f"Cannot write to {folder}: {cause}. Every result acknowledged so far is kept. Free some "
         "space or fix the folder, then go on with Tuner.restore()."
     )
-
-
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextlib.contextmanager

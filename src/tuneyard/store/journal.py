@@ -80,7 +80,7 @@ class Journal:
     def put_trial(self, trial: Trial) -> None:
         placement = trial.placement_group_factory
         attributes = vars(trial) | {
-            "folder": os.path.relpath(trial.path, self._path.parent),
+            "folder": os.path.basename(trial.path),
             "bundles": [{}] * placement.head_bundle_is_empty + placement.bundles,
             "strategy": placement.strategy,
         }

@@ -10,6 +10,7 @@ from typing import Any
 from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
+from tuneyard.driver import launch, runtime
 from tuneyard.driver.plan import Revival
 from tuneyard.search.space import variables
 from tuneyard.store import experiment
@@ -83,9 +84,6 @@ class Tuner:
 
     def fit(self) -> ResultGrid:
         """Run the experiment. A trial's failure does not raise: see `ResultGrid.errors`."""
-        # Here, so that trials, which import this module with the rest of the API, load less.
-        from tuneyard.driver import launch, runtime
-
         launch.refuse_if_reimported()
         settings = self._settings
         start = self._restored[1] if self._restored else settings.pack()

@@ -1,5 +1,6 @@
 """A trial's side of the conversation with its agent."""
 
+import errno
 import os
 import shutil
 import signal
@@ -13,7 +14,6 @@ from tuneyard.common.channel import Channel
 from tuneyard.common.nested import Metrics
 from tuneyard.common.plain import LimitError, plain
 from tuneyard.store.checkpoint import STAGING_PREFIX, folder_size
-from tuneyard.store.database import is_disk_full
 from tuneyard.worker.libraries import ImportWatch
 from tuneyard.worker.messages import (
     Assignment,
@@ -117,7 +117,7 @@ class Session:
                 return Staged(name, folder_size(folder))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
-            if is_disk_full(error):
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 # Not this trial's failure: the driver ends the run, and a restore takes it up.
                 self._channel.send(DiskFull(f"{self.assignment.trial_name}: {error}"))
                 self._await_answer()
