@@ -1,0 +1,139 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import fields
+from pathlib import Path
+
+import hypothesis
+import psutil
+import pytest
+from fake_gpu import FakeGpus
+from support import MARK, marked_processes
+
+import tuneyard
+from tuneyard import tune
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """Two CPUs whatever the machine has, and no process left behind by any test."""
+    monkeypatch.setenv(MARK, str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PYTHONUNBUFFERED"):
+        monkeypatch.delenv(name, raising=False)
+    tuneyard.init(num_cpus=2, num_gpus=0)
+    yield
+    left = marked_processes(tmp_path)
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    assert not left
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Where `sweep` puts its experiment."""
+    return tmp_path / "results" / "sweep"
+
+
+@pytest.fixture
+def sweep(folder):
+    """Runs an experiment. Each keyword goes to the settings object that has it."""
+
+    def run(trainable, param_space=None, **options):
+        def take(kind):
+            return kind(**{f.name: options.pop(f.name) for f in fields(kind) if f.name in options})
+
+        options = {"storage_path": folder.parent, "name": folder.name, "verbose": 0} | options
+        options |= {
+            "failure_config": take(tune.FailureConfig),
+            "checkpoint_config": take(tune.CheckpointConfig),
+        }
+        configs = {"tune_config": take(tune.TuneConfig), "run_config": take(tune.RunConfig)}
+        return tune.Tuner(trainable, param_space=param_space, **configs, **options).fit()
+
+    return run
+
+
+class Script:
+    """A user's script with no main guard, in a process of its own."""
+
+    HEAD = (
+        "import os, signal, subprocess, sys, time\n"
+        "from pathlib import Path\n"
+        "import tuneyard\n"
+        "from tuneyard import tune\n"
+        "from support import *\n"
+        "tuneyard.init(num_cpus=2, num_gpus=0)\n"
+        "HERE = Path(__file__).parent\n"
+        "def config(**options):\n"
+        "    return tune.RunConfig(name='sweep', storage_path=HERE / 'results', **options)\n"
+    )
+
+    def __init__(self, path, source):
+        self.path = path
+        path.write_text(self.HEAD + textwrap.dedent(source))
+
+    def start(self, *arguments, under=()):
+        return subprocess.Popen(
+            [*under, sys.executable, self.path, *map(str, arguments)],
+            cwd=self.path.parent,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *arguments, under=()):
+        with self.start(*arguments, under=under) as process:
+            output = process.communicate()[0]
+        assert process.returncode == 0, output
+        return output
+
+
+@pytest.fixture
+def script(tmp_path):
+    return lambda source: Script(tmp_path / "main.py", source)
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Gives this machine fake cards, and has tuneyard detect them."""
+
+    def install(count=1, num_cpus=2, **options):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        fake = FakeGpus(tmp_path / "gpus", count, **options)
+        fake.install(monkeypatch.setattr, monkeypatch.setenv)
+        tuneyard.init(num_cpus=num_cpus)
+        return fake
+
+    return install
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Writes a module into a folder that counts as installed."""
+    site = tmp_path / "site-packages"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    return lambda name, source: (site / f"{name}.py").write_text(textwrap.dedent(source))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A command prefix under which `results` is a volume of 4 MB."""
+    (tmp_path / "results").mkdir()
+    mount = f'mount -t tmpfs -o size=4m none "{tmp_path}/results" && exec "$@"'
+    prefix = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    prefix += ["sh", "-c", mount, "sh"]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs the right to mount a tmpfs in a namespace")
+    return prefix

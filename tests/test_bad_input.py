@@ -1,0 +1,184 @@
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import math
+import threading
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import history
+
+import tuneyard
+from tuneyard import tune
+from tuneyard.common.plain import plain
+from tuneyard.tune.schedulers import ASHAScheduler
+
+
+@dataclasses.dataclass
+class Scores:
+    f1: float
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (np.float32(0.5), 0.5),
+        (np.float64(0.5), 0.5),
+        (np.longdouble(0.5), 0.5),
+        (np.int64(3), 3),
+        (np.bool_(True), True),
+        (np.str_("a"), "a"),
+        (np.array([0.5]), 0.5),
+        (np.eye(2, dtype=int), [[1, 0], [0, 1]]),
+        (torch.tensor(0.5, requires_grad=True) * 1, 0.5),
+        (torch.tensor([1, 2], dtype=torch.bfloat16), [1.0, 2.0]),
+        (pd.Series({"a": 1.0}), {"a": 1.0}),
+        (pd.DataFrame({"a": [1]}), {"a": {"0": 1}}),
+        (collections.Counter({np.int64(1): 2}), {"1": 2}),
+        ((1, {2}), [1, [2]]),
+        (Scores(np.float16(1)), {"f1": 1.0}),
+        (decimal.Decimal("0.5"), 0.5),
+        (enum.Enum("Stage", {"TRAIN": "train"}).TRAIN, "train"),
+        (datetime.timedelta(minutes=1), 60.0),
+        (Path("a/b"), "a/b"),
+        (2**70, float(2**70)),
+        ("\udc80", "\\udc80"),
+    ],
+)
+def test_metrics_become_plain_values(value, expected):
+    assert repr(plain(value)) == repr(expected)
+
+
+def test_tensors_and_non_finite_values_reach_the_driver_as_numbers(sweep):
+    def train(config):
+        tune.report({"loss": torch.tensor(2.0, requires_grad=True), 7: math.inf, "n": math.nan})
+
+    [result] = sweep(train, metric="loss", mode="min")
+    assert (repr(result.metrics["loss"]), result.metrics["7"]) == ("2.0", math.inf)
+    assert math.isnan(history(result, "n")[0])
+
+
+def test_a_report_past_the_limits_is_refused_by_key(sweep):
+    def train(config):
+        loop = {}
+        loop["again"] = loop
+        bulky = {"deep": loop, "long": "x" * 1_000_001, "wide": range(10**12)}
+        tune.report({"fine": list(range(99_000))})
+        tune.report({config["key"]: bulky[config["key"]]})
+
+    for result in sweep(train, {"key": tune.grid_search(["deep", "long", "wide"])}):
+        assert f"too large: '{result.config['key']}'" in str(result.error)
+        assert len(result.metrics["fine"]) == 99_000
+
+
+def test_an_unpicklable_trainable_is_named_before_anything_starts(sweep, folder):
+    class Logger:
+        def __init__(self):
+            self.guard = threading.Lock()
+
+    logger = Logger()
+    with pytest.raises(TypeError, match=r"variable 'logger' -> attribute 'guard'.*inside the"):
+        sweep(lambda config: logger)
+    with pytest.raises(TypeError, match="argument 'log' -> attribute 'guard'"):
+        sweep(tune.with_parameters(lambda config, log: 0, log=logger))
+    with pytest.raises(TypeError, match="key 'param_space' -> key 'log'"):
+        sweep(lambda config: 0, {"log": logger})
+    assert not folder.exists()
+
+
+def test_an_unpicklable_callback_still_runs(sweep):
+    class Waiter(tune.Callback):
+        def __init__(self):
+            self.done = threading.Event()
+
+        def on_experiment_end(self, **info):
+            self.done.set()
+
+    with pytest.warns(UserWarning, match="restored run will be without it"):
+        sweep(lambda config: 0, callbacks=[waiter := Waiter()])
+    assert waiter.done.is_set()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tune.TuneConfig(num_sample=1), "Did you mean 'num_samples'"),
+        (lambda: tune.TuneConfig(stop={}), "belongs in RunConfig"),
+        (lambda: tune.Tuner(print, metric="loss"), "belongs in TuneConfig"),
+        (lambda: tune.TuneConfig(mode="minimize"), '"min" or "max"'),
+        (lambda: tune.TuneConfig(num_samples=2.5), "num_samples must be a whole number"),
+        (lambda: tune.TuneConfig(scheduler=ASHAScheduler), "an instance, not a class"),
+        (lambda: tune.RunConfig(storage_path="s3://bucket"), "Mount the storage"),
+        (lambda: tune.RunConfig(name="../up"), "leads out of storage_path"),
+        (lambda: tune.RunConfig(stop=3), "a dict, a function or a Stopper"),
+        (lambda: tune.CheckpointConfig(num_to_keep=0), "at least 1"),
+        (lambda: tune.FailureConfig(2, fail_fast=True), "max_failures must be 0"),
+        (lambda: tune.Tuner(lambda config, data: 0), "with_parameters"),
+        (lambda: tune.Tuner("PPO"), "function of the config"),
+        (lambda: tune.with_resources(print, {"gpu": 1.5}), "fraction of one card"),
+        (lambda: tune.with_resources(print, {"cpu": -1}), "amount of cpu"),
+        (lambda: tune.with_resources(print, {"cpu": 0}), "some resource"),
+        (lambda: tuneyard.init(num_gpus=0.5), "num_gpus"),
+    ],
+)
+def test_a_wrong_argument_is_named_with_the_way_out(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_a_function_cannot_be_told_when_to_checkpoint(sweep):
+    with pytest.raises(ValueError, match="checkpoint_frequency needs a Trainable class"):
+        sweep(lambda config: 0, checkpoint_frequency=1)
+
+
+def test_an_option_without_effect_is_ignored_with_one_warning(sweep):
+    with pytest.warns(UserWarning, match="ignores reuse_actors") as caught:
+        sweep(lambda config: 0, reuse_actors=True, num_samples=3)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("samples", [1, -1])
+def test_a_metric_that_never_appears_ends_the_run(sweep, samples):
+    with pytest.raises(tune.TuneError, match=r"'val_los'.*Did you mean 'val_loss'"):
+        sweep(lambda config: {"val_loss": 1}, metric="val_los", mode="min", num_samples=samples)
+
+
+def test_a_metric_that_is_not_a_number_is_named(sweep):
+    with pytest.raises(tune.TuneError, match=r"as a number, not as '0\.5'"):
+        sweep(lambda config: {"loss": "0.5"}, metric="loss", mode="min")
+
+
+def test_a_misspelt_stop_key_is_named_while_the_trial_runs(sweep, caplog):
+    def train(config):
+        while True:
+            tune.report({"accuracy": 1})
+
+    sweep(train, stop={"acuracy": 1, "training_iteration": 101})
+    assert caplog.text.count("Did you mean 'accuracy'") == 1
+
+
+def test_a_metric_need_not_be_in_every_result(sweep, caplog):
+    def train(config):
+        for metrics in ({"train": 1}, {"val": config["v"]}, {"val": None}):
+            tune.report(metrics)
+
+    scheduler = ASHAScheduler(metric="val", mode="min")
+    results = sweep(train, {"v": tune.grid_search([2, 1])}, scheduler=scheduler)
+    assert results.get_best_result().config == {"v": 1}
+    assert not caplog.text
+
+
+def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
+    def train(config):
+        return {"=key": "=cmd()", "signed": "-1.5", "number": -2}
+
+    [result] = sweep(train, {"path": tune.grid_search(["../../$(x)\n" * 50])})
+    assert Path(result.path).parent == folder
+    assert Path(result.path, "progress.csv").read_text().split("\n")[1][:16] == "'=cmd(),-1.5,-2,"
+    assert "'=key" in pd.read_csv(Path(result.path, "progress.csv"))
+    assert result.metrics_dataframe["=key"][0] == "=cmd()"

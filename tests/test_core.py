@@ -1,0 +1,93 @@
+import pytest
+
+from tuneyard.core.commands import Changed, Dismiss, Proceed, Save, Start
+from tuneyard.core.events import Draining, Exited, Granted, Reported, Submitted
+from tuneyard.core.lifecycle import Goal, Outcome, Phase
+from tuneyard.core.machine import Core, Rules
+from tuneyard.core.resources import Grant, Request
+
+
+def machine(cpus=64, gpus=0, **rules):
+    core = Core(Rules(**rules))
+    core.handle(Granted(Grant("node", {"CPU": cpus * 1000}, {str(i): 1000 for i in range(gpus)})))
+    return core
+
+
+def cpus(count):
+    return Request({"CPU": count * 1000})
+
+
+def submit(core, *requests, first=0):
+    for number, request in enumerate(requests, first):
+        core.handle(Submitted(number, request))
+
+
+def started(core):
+    return [command.trial for command in core.admit() if isinstance(command, Start)]
+
+
+@pytest.mark.parametrize(("cards", "piece", "fit"), [(8, 150, 48), (2, 600, 2), (1, 100, 10)])
+def test_a_fraction_of_a_gpu_lies_on_one_card(cards, piece, fit):
+    core = machine(gpus=cards)
+    submit(core, *[Request(gpus=(piece,))] * 60)
+    assert len(started(core)) == fit
+
+
+def test_fractions_are_packed_so_that_a_whole_card_stays_free():
+    core = machine(gpus=2)
+    submit(core, Request(gpus=(500,)), Request(gpus=(500,)), Request(gpus=(1000,)))
+    assert started(core) == [0, 1, 2]
+
+
+def test_small_requests_do_not_starve_a_large_one():
+    core = machine(cpus=2)
+    submit(core, cpus(1), cpus(2), cpus(1))
+    assert started(core) == [0]
+    core.handle(Exited(0, 1, Outcome.RETURNED))
+    assert started(core) == [1]
+
+
+def test_a_share_is_given_out_again_only_once_its_holder_has_gone():
+    core = machine(gpus=1)
+    submit(core, Request(gpus=(1000,)), Request(gpus=(1000,)))
+    started(core)
+    assert Dismiss(0, 1, waiting=True) in core.handle(Reported(0, 1, goal=Goal.STOP))
+    assert started(core) == []
+    core.handle(Exited(0, 1, Outcome.DISMISSED))
+    assert started(core) == [1]
+
+
+def test_a_retried_trial_goes_before_a_new_one():
+    core = machine(cpus=1, max_failures=1)
+    submit(core, cpus(1), first=5)
+    started(core)
+    submit(core, cpus(1), first=2)
+    core.handle(Exited(5, 1, Outcome.RAISED))
+    assert started(core) == [5]
+
+
+def test_messages_of_an_old_attempt_are_ignored():
+    core = machine(max_failures=1)
+    submit(core, cpus(1))
+    started(core)
+    core.handle(Exited(0, 1, Outcome.DIED))
+    started(core)
+    assert core.handle(Reported(0, 1, goal=Goal.STOP)) == []
+    assert core.handle(Exited(0, 1, Outcome.RETURNED)) == []
+    assert core.handle(Reported(0, 2)) == [Proceed(0, 2)]
+
+
+def test_a_wait_has_a_reason_with_the_amounts():
+    core = machine(gpus=1)
+    submit(core, Request(gpus=(600,)), Request(gpus=(600,)))
+    assert Changed(1, Phase.QUEUED, "needs 0.6 GPU; free on node: 0.4 GPU") in core.admit()
+
+
+def test_draining_lets_a_trial_go_only_at_a_checkpoint():
+    core = machine()
+    submit(core, cpus(1))
+    started(core)
+    core.handle(Draining())
+    assert core.handle(Reported(0, 1)) == [Proceed(0, 1)]
+    assert core.handle(Reported(0, 1, can_save=True)) == [Save(0, 1)]
+    assert Dismiss(0, 1, waiting=True) in core.handle(Reported(0, 1, saved=True))

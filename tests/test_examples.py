@@ -1,0 +1,28 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, cwd):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_demo_reads_held_out_digits(tmp_path):
+    output = python("-m", "tuneyard", "demo", "--storage-path", tmp_path, cwd=tmp_path)
+    assert float(re.search(r"held-out digits: ([\d.]+)%", output)[1]) >= 96
+
+
+def test_the_pytorch_sweep_learns_the_spirals(tmp_path):
+    output = python(ROOT / "examples/pytorch_sweep.py", tmp_path, cwd=tmp_path)
+    assert float(re.search(r"Best accuracy ([\d.]+)", output)[1]) > 0.95
+
+
+def test_the_readmes_sweep_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "'x':" in python("-c", code, cwd=tmp_path).splitlines()[-1]

@@ -1,0 +1,322 @@
+"""A trial is a fresh program, and nothing of it is left afterwards."""
+
+import contextlib
+import ctypes
+import gzip
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from support import history, marked_processes, note, notes, wait_until
+
+import tuneyard
+from tuneyard import tune
+from tuneyard.node import logs
+
+
+def test_trials_share_no_state_and_no_random_numbers(sweep):
+    import random
+
+    import torch
+
+    calls = []
+
+    def train(config):
+        calls.append(1)
+        return {"calls": len(calls), "draws": [random.random(), np.random.rand(), torch.rand(1)]}
+
+    results = sweep(train, num_samples=4)
+    assert [result.metrics["calls"] for result in results] == [1] * 4
+    assert len({draw for result in results for draw in result.metrics["draws"]}) == 12
+
+
+def test_the_users_own_modules_run_afresh_in_each_trial(script, tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "import os, numpy\nnumpy.random.seed(0)\nPID = os.getpid()\n"
+        "def draw(): return numpy.random.rand()\n"
+    )
+    output = script("""
+        import helper
+        os.environ["SET_BY_SCRIPT"] = "yes"
+        def train(config):
+            seen = (helper.PID == os.getpid(), sys.argv[1], os.environ["SET_BY_SCRIPT"])
+            return {"seen": (*seen, round(helper.draw(), 4))}
+        tuning = tune.TuneConfig(num_samples=5)
+        results = tune.Tuner(train, tune_config=tuning, run_config=config(verbose=0)).fit()
+        print({tuple(result.metrics["seen"]) for result in results})
+    """).run("--flag")
+    assert output == "{(True, '--flag', 'yes', 0.5488)}\n"
+
+
+def test_a_trial_may_pickle_and_pool_what_its_script_defines(script):
+    output = script("""
+        import multiprocessing, pickle
+        class Net:
+            pass
+        def square(x):
+            return x * x
+        def train(config):
+            with multiprocessing.get_context(config["method"]).Pool(1) as pool:
+                squares = pool.map(square, [2, 3])
+            return {"fine": squares == [4, 9] and type(pickle.loads(pickle.dumps(Net()))) is Net}
+        if __name__ == "__main__":
+            space = {"method": tune.grid_search(["fork", "spawn", "forkserver"])}
+            results = tune.Tuner(train, param_space=space, run_config=config(verbose=0)).fit()
+            print([result.metrics.get("fine") for result in results])
+    """).run()
+    assert output == "[True, True, True]\n"
+
+
+def test_spawning_from_a_script_with_no_guard_starts_no_second_sweep(script, folder):
+    script("""
+        import multiprocessing
+        def train(config):
+            child = multiprocessing.get_context("spawn").Process(target=print)
+            child.start()
+            child.join()
+        tune.Tuner(train, run_config=config()).fit()
+    """).run()
+    [log] = folder.glob("*/output.log")
+    assert 'if __name__ == "__main__"' in log.read_text()
+
+
+def test_a_trial_ends_as_a_program_does(sweep):
+    def train(config):
+        import atexit
+
+        sys.kept = [open("plain", "w"), gzip.open("packed", "wt")]  # noqa: SIM115
+        for file in sys.kept:
+            file.write("unflushed")
+        atexit.register(Path("at_exit").touch)
+        main = threading.main_thread()
+        threading.Thread(target=lambda: (main.join(), Path("thread").touch())).start()
+        signal.signal(signal.SIGUSR1, lambda *_: tune.report({"signalled": True}))
+        signal.raise_signal(signal.SIGUSR1)
+        print("out")
+        print("err", file=sys.stderr)
+        subprocess.run(["echo", "child"], check=True)
+        ctypes.CDLL(None).puts(b"from C")
+
+    [result] = sweep(train)
+    files = Path(result.path)
+    assert result.metrics["signalled"]
+    assert (files / "plain").read_bytes() == b"unflushed"
+    assert gzip.decompress((files / "packed").read_bytes()) == b"unflushed"
+    assert {"at_exit", "thread"} <= set(os.listdir(files))
+    assert (files / "output.log").read_text() == "out\nerr\nchild\nfrom C\n"
+
+
+def test_a_driver_that_has_computed_in_parallel_can_still_tune(sweep):
+    import torch
+
+    torch.ones(1000, 1000).exp().sum()
+    trainable = tune.with_resources(lambda config: torch.ones(1000, 1000).relu().sum(), {"cpu": 2})
+    assert [result.metrics["_metric"] for result in sweep(trainable, num_samples=2)] == [1e6] * 2
+
+
+def importers(sweep, before=lambda config: None):
+    """For each of three trials in turn, whether it had to import `probe` itself."""
+
+    def train(config):
+        before(config)
+        import probe
+
+        return {"own": os.getpid() == probe.PID, "saw": getattr(probe, "SAW", None)}
+
+    results = sweep(train, {"n": tune.grid_search(["a", "b", "c"])}, max_concurrent_trials=1)
+    assert not results.errors
+    return [result.metrics["own"] for result in results], [r.metrics["saw"] for r in results]
+
+
+def test_the_template_learns_which_libraries_trials_import(sweep, library):
+    library("probe", "import os; PID = os.getpid(); os.environ['SET_ON_IMPORT'] = '1'")
+    assert importers(sweep)[0] == [True, False, False]
+
+
+def test_preloading_can_be_turned_off(sweep, library):
+    library("probe", "import os; PID = os.getpid()")
+    tuneyard.init(num_cpus=1, preload=False)
+    assert importers(sweep)[0] == [True] * 3
+
+
+def test_a_library_sees_the_variables_that_a_trial_sets_before_importing_it(sweep, library):
+    library("probe", "import os; PID = os.getpid(); SAW = os.environ.get('BACKEND')")
+    assert importers(sweep, lambda config: os.environ.update(BACKEND=config["n"]))[1] == [*"abc"]
+
+
+@pytest.mark.parametrize(
+    "misdeed",
+    [
+        "threading.Thread(target=threading.Event().wait, daemon=True).start()",
+        "CHILD = subprocess.Popen(['sleep', '1000'])",
+        "os.getsid(0) == PID or os.abort()",
+    ],
+)
+def test_a_library_that_a_template_cannot_hold_is_left_to_the_trials(sweep, library, misdeed):
+    library("probe", f"import os, subprocess, threading; PID = os.getpid(); {misdeed}")
+    assert importers(sweep)[0] == [True] * 3
+
+
+def test_a_huge_closure_is_written_once_and_is_private_to_each_trial(sweep, folder):
+    data = np.zeros(200_000_000, dtype=np.uint8)
+
+    def train(config):
+        data[0] += 1
+        stored = sum(path.stat().st_size for path in folder.glob(".trainable-*"))
+        return {"first": data[0], "copies": stored / data.size}
+
+    results = sweep(train, num_samples=20)
+    assert {(r.metrics["first"], round(r.metrics["copies"])) for r in results} == {(1, 1)}
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 2_000_000
+
+
+def test_a_file_of_the_launch_directory_is_explained(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data.csv").write_text("7")
+    for read in (
+        lambda config: int(Path("data.csv").read_text()),
+        lambda c: np.loadtxt("data.csv"),
+    ):
+        error = Path(sweep(read)[0].path, "error.txt").read_text()
+        assert "'data.csv' is in the launch directory" in error
+        assert "chdir_to_trial_dir=False" in error
+        assert sweep(read, chdir_to_trial_dir=False)[0].metrics["_metric"] == 7
+
+
+def test_output_is_bounded_and_stored_once(sweep, capfd):
+    def train(config):
+        for _ in range(35):
+            print("x" * 1_000_000)
+
+    [result] = sweep(train)
+    sizes = [path.stat().st_size for path in Path(result.path).glob("output.log*")]
+    assert 0 < sum(sizes) <= 2 * logs.MAX_SIZE
+    assert capfd.readouterr() == ("", "")
+
+
+def test_log_to_file_splits_the_streams(sweep):
+    [result] = sweep(lambda config: print("a") or print("b", file=sys.stderr), log_to_file=True)
+    assert [Path(result.path, name).read_text() for name in ("stdout", "stderr")] == ["a\n", "b\n"]
+
+
+@pytest.mark.parametrize(
+    ("end", "says"),
+    [
+        (lambda: {}["key"], "KeyError"),
+        (lambda: ctypes.string_at(0), "SIGSEGV"),
+        (lambda: os.killpg(0, signal.SIGKILL), "SIGKILL"),
+        (lambda: os._exit(3), "status 3"),
+        (lambda: sys.exit("bad flag"), "SystemExit: bad flag"),
+    ],
+)
+def test_a_trial_fails_alone_with_its_own_cause_and_is_retried(sweep, tmp_path, end, says):
+    def train(config):
+        if config["bad"]:
+            note(tmp_path / "attempts", "one")
+            end()
+        wait_until(lambda: len(notes(tmp_path / "attempts")) == 3)
+        return 1
+
+    good, bad = sweep(train, {"bad": tune.grid_search([False, True])}, max_failures=2)
+    assert (good.error, good.metrics["_metric"]) == (None, 1)
+    assert says in repr(bad.error)
+    report = Path(bad.path, "error.txt").read_text()
+    assert "Failure 3 of" in report
+    assert "Failure 4 of" not in report
+    assert says not in ("KeyError", "SIGSEGV") or "in train" in report
+
+
+def test_fail_fast_starts_nothing_more(sweep):
+    options = {"num_samples": 5, "max_concurrent_trials": 1}
+    assert len(sweep(lambda config: 1 / 0, fail_fast=True, **options)) == 1
+    with pytest.raises(ZeroDivisionError):
+        sweep(lambda config: 1 / 0, fail_fast="raise", **options)
+
+
+def test_an_early_stop_unwinds_the_trial_even_if_it_swallows_exceptions(sweep):
+    def train(config):
+        while True:
+            with contextlib.suppress(BaseException):
+                try:
+                    tune.report({})
+                finally:
+                    note("unwound", "once")
+
+    [result] = sweep(train, stop={"training_iteration": 2})
+    assert (history(result, "training_iteration"), result.error) == ([1, 2], None)
+    assert len(notes(Path(result.path, "unwound"))) == 2
+
+
+@pytest.mark.parametrize("ending", ["return", "stop", "raise", "kill"])
+def test_no_descendant_is_alive_when_the_next_trial_starts(sweep, tmp_path, ending):
+    def train(config):
+        earlier = [int(pid) for (pid,) in notes(tmp_path / "daemons")]
+        tune.report({"alive": sum(map(psutil.pid_exists, earlier))})
+        daemon = f"setsid sh -c 'echo $$ >> {tmp_path}/daemons; exec sleep 1000' &"
+        subprocess.run(daemon, shell=True, check=True)
+        wait_until(lambda: len(notes(tmp_path / "daemons")) > len(earlier))
+        if ending == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert ending != "raise"
+        tune.report({"done": ending == "stop"})
+
+    results = sweep(train, num_samples=10, max_concurrent_trials=1)
+    assert [history(result, "alive")[0] for result in results] == [0] * 10
+
+
+def test_a_daemon_lives_as_long_as_its_own_trial(sweep, tmp_path):
+    def train(config):
+        if config["n"]:
+            wait_until((tmp_path / "started").exists)
+            return note(tmp_path / "others", "ran")
+        pid = int(subprocess.check_output("setsid sleep 1000 >/dev/null & echo $!", shell=True))
+        (tmp_path / "started").touch()
+        wait_until(lambda: len(notes(tmp_path / "others")) == 2)
+        return {"alive": psutil.Process(pid).status() != psutil.STATUS_ZOMBIE}
+
+    assert sweep(train, {"n": tune.grid_search(range(3))})[0].metrics["alive"]
+
+
+def test_a_thread_that_never_ends_does_not_hold_the_sweep(sweep, monkeypatch):
+    monkeypatch.setattr("tuneyard.node.agent.EXIT_GRACE", 0.1)
+    results = sweep(lambda config: threading.Thread(target=time.sleep, args=[1000]).start())
+    assert results.num_terminated == 1
+
+
+def test_the_death_of_a_template_costs_its_trials_one_attempt(sweep, tmp_path):
+    def train(config):
+        if not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            subprocess.Popen(["setsid", "sleep", "1000"])
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(1000)
+
+    [result] = sweep(train, max_failures=1)
+    assert result.error is None
+    assert "template" in Path(result.path, "error.txt").read_text()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_loader_worker_survives_the_driver(script, tmp_path, how):
+    driver = script("""
+        from torch.utils.data import DataLoader
+        def train(config):
+            for batch in DataLoader(range(100), num_workers=2):
+                subprocess.Popen(["setsid", "sleep", "1000"])
+                note(HERE / "asleep", "now")
+                time.sleep(1000)
+        tune.Tuner(train, tune_config=tune.TuneConfig(num_samples=2), run_config=config()).fit()
+    """).start()
+    with driver:
+        wait_until(lambda: len(notes(tmp_path / "asleep")) == 2)
+        assert len(marked_processes(tmp_path)) >= 9
+        os.killpg(driver.pid, how)
+        driver.communicate()
+    wait_until(lambda: not marked_processes(tmp_path), timeout=5)
