@@ -65,7 +65,7 @@ class Experiment:
         self._notices = notices
         self._dirty: dict[int, Trial] = {}
         self._open_files: dict[int, files.ResultFiles] = {}
-        self._litter: list[str] = []
+        self._littered = True
         self._spare_due = time.monotonic() + _SPARE_INTERVAL
         with self.explained(), contextlib.ExitStack() as undo:
             folder.mkdir(parents=True, exist_ok=True)
@@ -106,8 +106,11 @@ class Experiment:
             self.journal.put_trial(trial)
         self._dirty.clear()
         self._connection.commit()
-        while self._litter:
-            shutil.rmtree(self._litter.pop(), ignore_errors=True)
+        if self._littered:
+            self._littered = False
+            for path in self.journal.take_litter():
+                shutil.rmtree(path, ignore_errors=True)
+            self._connection.commit()
         if (now := time.monotonic()) > self._spare_due:
             with contextlib.suppress(OSError):
                 database.keep_spare(self._connection, self._path)
@@ -188,7 +191,7 @@ class Experiment:
         del trial.checkpoints[stored.number]
         if trial.resume_from == stored.number:
             trial.resume_from = max(trial.checkpoints, default=None)
-        self._litter.append(os.path.join(trial.path, stored.name))
+        self._discard(trial, stored.name)
         self.touch(trial)
 
     def discard_staged(self, trial: Trial) -> None:
@@ -214,11 +217,15 @@ class Experiment:
         # A crash between a rename and its commit leaves exactly this one unknown to the journal.
         orphan = StoredCheckpoint(trial.next_checkpoint, 0, Progress(), {}).name
         if orphan in present:
-            self._litter.append(os.path.join(trial.path, orphan))
+            self._discard(trial, orphan)
 
     def history(self, trial: Trial) -> list[Metrics]:
         with self.explained():
             return list(self.journal.results(trial))
+
+    def _discard(self, trial: Trial, name: str) -> None:
+        self.journal.add_litter(os.path.join(trial.path, name))
+        self._littered = True
 
     def _rebuild(self, trial: Trial) -> None:
         files.rebuild(trial, functools.partial(self.journal.results, trial))

@@ -32,6 +32,7 @@ CREATE TABLE results (
 CREATE TABLE checkpoints (
     trial INTEGER, number INTEGER, record BLOB, PRIMARY KEY (trial, number)
 ) WITHOUT ROWID;
+CREATE TABLE litter (path TEXT);
 CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT);
 CREATE TABLE states (owner TEXT, key TEXT, pickled BLOB, UNIQUE (owner, key));
 """
@@ -72,7 +73,9 @@ class Journal:
             )
         (verdict,) = self._sql("PRAGMA quick_check(1)").fetchone()
         if version < 1 or verdict != "ok":
-            raise database.damaged(self._path, verdict if version else "it is empty")
+            raise database.damaged(
+                self._path, " ".join(verdict.split()) if version else "it is empty"
+            )
 
     def meta(self) -> dict[str, bytes]:
         return dict(self._sql("SELECT key, value FROM meta").fetchall())
@@ -118,6 +121,15 @@ class Journal:
 
     def drop_checkpoint(self, trial: Trial, number: int) -> None:
         self._sql("DELETE FROM checkpoints WHERE trial = ? AND number = ?", (trial.number, number))
+
+    def add_litter(self, path: str) -> None:
+        """Note a folder to delete after the commit, in case a crash comes between the two."""
+        self._sql("INSERT INTO litter VALUES (?)", (os.path.relpath(path, self._path.parent),))
+
+    def take_litter(self) -> list[Path]:
+        paths = [self._path.parent / path for (path,) in self._sql("SELECT path FROM litter")]
+        self._sql("DELETE FROM litter")
+        return paths
 
     def put_state(self, owner: str, key: str, pickled: bytes | None) -> None:
         if pickled is None:
