@@ -1,10 +1,11 @@
 import pytest
 
 from tuneyard.core.commands import Changed, Dismiss, Proceed, Save, Start
-from tuneyard.core.events import Draining, Exited, Granted, Reported, Submitted
+from tuneyard.core.events import Draining, Exited, Granted, Reported, Seated, Steered, Submitted
 from tuneyard.core.lifecycle import Goal, Outcome, Phase
-from tuneyard.core.machine import Core, Rules
+from tuneyard.core.machine import Core
 from tuneyard.core.resources import Grant, Request
+from tuneyard.core.state import Rules
 
 
 def machine(cpus=64, gpus=0, **rules):
@@ -22,8 +23,12 @@ def submit(core, *requests, first=0):
         core.handle(Submitted(number, request))
 
 
+def tell(core, *events):
+    return [command for event in events for command in core.handle(event)] + core.decide()
+
+
 def started(core):
-    return [command.trial for command in core.admit() if isinstance(command, Start)]
+    return [command.trial for command in core.decide() if isinstance(command, Start)]
 
 
 @pytest.mark.parametrize(("cards", "piece", "fit"), [(8, 150, 48), (2, 600, 2), (1, 100, 10)])
@@ -51,7 +56,7 @@ def test_a_share_is_given_out_again_only_once_its_holder_has_gone():
     core = machine(gpus=1)
     submit(core, Request(gpus=(1000,)), Request(gpus=(1000,)))
     started(core)
-    assert Dismiss(0, 1, waiting=True) in core.handle(Reported(0, 1, goal=Goal.STOP))
+    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1), Steered(0, Goal.STOP))
     assert started(core) == []
     core.handle(Exited(0, 1, Outcome.DISMISSED))
     assert started(core) == [1]
@@ -72,22 +77,51 @@ def test_messages_of_an_old_attempt_are_ignored():
     started(core)
     core.handle(Exited(0, 1, Outcome.DIED))
     started(core)
-    assert core.handle(Reported(0, 1, goal=Goal.STOP)) == []
+    assert tell(core, Reported(0, 1)) == []
     assert core.handle(Exited(0, 1, Outcome.RETURNED)) == []
-    assert core.handle(Reported(0, 2)) == [Proceed(0, 2)]
+    assert tell(core, Reported(0, 2)) == [Proceed(0, 2)]
 
 
 def test_a_wait_has_a_reason_with_the_amounts():
     core = machine(gpus=1)
     submit(core, Request(gpus=(600,)), Request(gpus=(600,)))
-    assert Changed(1, Phase.QUEUED, "needs 0.6 GPU; free on node: 0.4 GPU") in core.admit()
+    assert Changed(1, Phase.QUEUED, "needs 0.6 GPU; free on node: 0.4 GPU") in core.decide()
 
 
 def test_draining_lets_a_trial_go_only_at_a_checkpoint():
     core = machine()
     submit(core, cpus(1))
     started(core)
-    core.handle(Draining())
-    assert core.handle(Reported(0, 1)) == [Proceed(0, 1)]
-    assert core.handle(Reported(0, 1, can_save=True)) == [Save(0, 1)]
-    assert Dismiss(0, 1, waiting=True) in core.handle(Reported(0, 1, saved=True))
+    tell(core, Draining())
+    assert tell(core, Reported(0, 1)) == [Proceed(0, 1, checkpoint_wanted=True)]
+    assert Save(0, 1) in tell(core, Reported(0, 1, can_save=True))
+    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1, saved=True))
+
+
+def test_a_pause_that_is_lifted_in_the_same_turn_costs_nothing():
+    core = machine()
+    submit(core, cpus(1))
+    started(core)
+    wishes = Steered(0, Goal.PAUSE), Steered(0, Goal.RUN)
+    assert tell(core, Reported(0, 1, saved=True), *wishes) == [Proceed(0, 1)]
+
+
+def test_a_resume_waits_for_the_old_process_to_exit_and_happens_once():
+    core = machine(paused_memory=0)
+    submit(core, cpus(1))
+    started(core)
+    assert Dismiss(0, 1, True) in tell(core, Reported(0, 1, saved=True), Steered(0, Goal.PAUSE))
+    assert tell(core, Steered(0, Goal.RUN)) == []
+    core.handle(Exited(0, 1, Outcome.DISMISSED))
+    assert started(core) == [0]
+    assert started(core) == []
+
+
+def test_a_card_takes_no_more_trials_than_it_has_seats():
+    core = machine(gpus=1)
+    core.handle(Seated("node", "0", 2))
+    submit(core, *[Request(gpus=(100,))] * 4)
+    assert started(core) == [0, 1]
+    assert "would add no throughput" in core.trials[2].reason
+    core.handle(Seated("node", "0", 3))
+    assert started(core) == [2]

@@ -7,79 +7,118 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tuneyard.core.commands import Changed, Dismiss, Proceed, Save, Start
-from tuneyard.core.events import Exited, Granted, Reported, Steered, Submitted
-from tuneyard.core.lifecycle import Goal, Outcome, Phase
-from tuneyard.core.machine import Core, Rules
+from tuneyard.core import commands, events
+from tuneyard.core.lifecycle import Footprint, Goal, Outcome, Phase
+from tuneyard.core.machine import Core
 from tuneyard.core.resources import Grant, Request, Share
+from tuneyard.core.state import Rules
 
-PIECES = [(), (150,), (400,), (600,), (1000,), (1000, 1000), (600, 600)]
+PIECES = [(), (), (150,), (400,), (600,), (1000,), (1000, 1000), (600, 600)]
 
 requests = st.builds(
     lambda cpu, memory, gpus: Request({"CPU": cpu} | ({"memory": memory} if memory else {}), gpus),
-    st.sampled_from([500, 1000, 2000, 4000]),
+    st.sampled_from([500, 1000, 1000, 2000, 4000]),
     st.sampled_from([0, 3, 6]),
     st.sampled_from(PIECES),
 )
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=2)
 picks = st.integers(0, 100)
+goals = st.sampled_from([Goal.RUN, Goal.PAUSE, Goal.PAUSE, Goal.STOP])
+alive = precondition(lambda self: self.processes)
 
 
 @dataclass
 class Process:
     attempt: int
     share: Share
-    state: str = "working"
+    size: int
+    on_gpu: bool
+    doing: object = "working"
+    """That, "waiting", "leaving", or the order that it is carrying out."""
+    saved: bool = False
+    can_save: bool = False
+    parked: bool = False
+    suspended: bool = False
+    replaced: bool = False
+
+    def holds(self):
+        if self.parked:
+            return {"memory": min(self.size, self.share.amounts.get("memory", 0))}
+        share = self.share
+        if isinstance(self.doing, commands.Reshare):
+            share = share.union(self.doing.share)
+        return {**share.amounts, **share.gpus}
 
 
 class Cluster(RuleBasedStateMachine):
     @initialize(
         nodes=nodes,
-        cap=st.none() | st.integers(1, 3),
-        retries=st.integers(0, 2),
-        save=st.booleans(),
+        first=st.lists(requests, max_size=6),
+        rules=st.builds(
+            Rules,
+            st.none() | st.integers(1, 3),
+            st.integers(0, 2),
+            st.booleans(),
+            st.sampled_from([0, 4, 8, 100]),
+        ),
     )
-    def boot(self, nodes, cap, retries, save):
-        self.core = Core(Rules(max_running=cap, max_failures=retries, save_at_end=save))
-        self.requests, self.processes, self.final = [], {}, {}
+    def boot(self, nodes, first, rules):
+        self.core, self.rules = Core(rules), rules
+        self.count, self.processes, self.final, self.stopped = 0, {}, {}, set()
         self.failures = Counter()
         self.grants = [
             Grant(f"n{n}", {"CPU": cpus * 1000, "memory": 8}, {f"g{g}": 1000 for g in range(gpus)})
             for n, (cpus, gpus) in enumerate(nodes)
         ]
         for grant in self.grants:
-            self.tell(Granted(grant))
+            self.tell(events.Granted(grant))
+        for request in first:
+            self.submit(request)
+        self.decide()
 
     def tell(self, event):
         self.obey(self.core.handle(event))
 
-    def obey(self, commands):
-        for command in commands:
-            assert command.trial not in self.final
-            process = self.processes.get(command.trial)
-            match command:
-                case Changed(trial, phase, reason, failed):
-                    assert reason
-                    self.failures[trial] += failed
-                    if phase in (Phase.DONE, Phase.FAILED):
-                        assert process is None
-                        self.final[trial] = phase
-                case Start(trial, attempt, share):
+    def obey(self, orders):
+        for order in orders:
+            assert order.trial not in self.final
+            process = self.processes.get(order.trial)
+            match order:
+                case commands.Changed():
+                    self.changed(order, process)
+                case commands.Start(trial, attempt, share):
                     assert process is None
-                    assert share.amounts == self.requests[trial].amounts
-                    assert sum(share.gpus.values()) == sum(self.requests[trial].gpus)
-                    self.processes[trial] = Process(attempt, share)
-                case Proceed() | Save():
-                    assert (process.state, process.attempt) == ("waiting", command.attempt)
-                    process.state = "working" if isinstance(command, Proceed) else "saving"
-                case Dismiss():
-                    assert command.waiting == (process.state == "waiting")
-                    process.state = "leaving"
+                    request = self.core.trials[trial].request
+                    assert share.amounts == request.amounts
+                    assert sum(share.gpus.values()) == sum(request.gpus)
+                    on_gpu = bool(share.gpus) and trial % 3 > 0
+                    self.processes[trial] = Process(attempt, share, 1 + trial % 3, on_gpu)
+                case commands.Dismiss():
+                    assert order.waiting == (process.doing == "waiting")
+                    no_work_is_lost = process.saved or process.replaced
+                    assert no_work_is_lost or order.trial in self.stopped
+                    process.doing = "leaving"
+                case commands.WantCheckpoint() | commands.Warned():
+                    pass
+                case _:
+                    assert (process.doing, process.attempt) == ("waiting", order.attempt)
+                    assert process.suspended == isinstance(order, commands.Restore)
+                    assert not process.parked or isinstance(order, commands.Save)
+                    process.doing = order
+                    if isinstance(order, commands.Proceed):
+                        process.doing, process.saved = "working", False
 
-    def pick(self, index, *states):
-        trials = [
-            t for t, process in self.processes.items() if not states or process.state in states
-        ]
+    def changed(self, change, process):
+        self.failures[change.trial] += change.failed
+        if change.phase in (Phase.DONE, Phase.FAILED):
+            assert process is None
+            self.final[change.trial] = change.phase
+        elif process and change.phase is not Phase.LEAVING:
+            process.parked = change.phase is not Phase.RUNNING
+            assert not process.parked or process.suspended or not process.on_gpu
+
+    def pick(self, index, wanted=lambda process: True):
+        trials = [trial for trial, process in self.processes.items() if wanted(process)]
         return trials[index % len(trials)] if trials else None
 
     def feasible(self, request):
@@ -91,42 +130,93 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(request=requests)
     def submit(self, request):
-        self.requests.append(request)
-        number = len(self.requests) - 1
-        self.tell(Submitted(number, request))
-        assert (number in self.final) == (not self.feasible(request))
+        self.count += 1
+        self.tell(events.Submitted(self.count - 1, request))
+        assert (self.count - 1 in self.final) == (not self.feasible(request))
 
     @rule()
-    def admit(self):
-        self.obey(self.core.admit())
+    def decide(self):
+        self.obey(self.core.decide())
+        at_work = any(process.doing != "waiting" for process in self.processes.values())
+        if not at_work and not any(node.foreign for node in self.core.ledger.nodes.values()):
+            # Nothing more will happen, so only the scheduler may be what they wait for.
+            assert all(trial.phase is Phase.PAUSED for trial in self.core.trials.values())
+            assert self.core.idle
 
-    @precondition(lambda self: self.processes)
-    @rule(index=picks, saved=st.booleans(), can_save=st.booleans(), goal=st.sampled_from(Goal))
-    def report(self, index, saved, can_save, goal):
-        if (trial := self.pick(index, "working", "saving")) is not None:
+    @alive
+    @rule(index=picks, saved=st.booleans(), can_save=st.booleans(), goal=goals, then=picks)
+    def report(self, index, saved, can_save, goal, then):
+        if (trial := self.pick(index, lambda process: process.doing == "working")) is not None:
             process = self.processes[trial]
-            saved, process.state = saved or process.state == "saving", "waiting"
-            self.tell(Reported(trial, process.attempt, saved, can_save, goal))
-            assert process.state != "waiting"
+            process.doing, process.saved, process.can_save = "waiting", saved, can_save
+            self.tell(events.Reported(trial, process.attempt, saved, can_save))
+            self.steer(trial, goal)
+            for _ in range(then % 4):
+                self.decide()
+                self.carry_out(index, works=True)
 
-    @precondition(lambda self: self.processes)
-    @rule(index=picks, outcome=st.sampled_from([Outcome.RETURNED, Outcome.RAISED, Outcome.DIED]))
+    @alive
+    @rule(index=picks, works=st.booleans())
+    def carry_out(self, index, works):
+        trial = self.pick(index, lambda process: process.doing not in ("working", "waiting"))
+        if trial is None:
+            return
+        process = self.processes[trial]
+        order, process.doing = process.doing, "waiting"
+        if order == "leaving":
+            self.tell(events.Exited(trial, self.processes.pop(trial).attempt, Outcome.DISMISSED))
+        elif isinstance(order, commands.Save | commands.Reshare):
+            if isinstance(order, commands.Save):
+                process.saved = process.can_save = works
+            else:
+                process.share = order.share
+            self.tell(events.Reported(trial, process.attempt, process.saved, process.can_save))
+        else:
+            process.suspended = works and isinstance(order, commands.Suspend)
+            gpu = int(process.on_gpu)
+            footprint = Footprint(process.size - gpu, gpu, works, process.suspended)
+            self.tell(events.Measured(trial, process.attempt, footprint))
+
+    @alive
+    @rule(index=picks, outcome=st.sampled_from(Outcome))
     def exit(self, index, outcome):
         trial = self.pick(index)
-        self.tell(Exited(trial, self.processes.pop(trial).attempt, outcome))
+        self.tell(events.Exited(trial, self.processes.pop(trial).attempt, outcome))
 
-    @precondition(lambda self: self.processes)
+    @alive
     @rule(index=picks)
     def late_messages(self, index):
         trial = self.pick(index)
         old = self.processes[trial].attempt - 1
-        assert not self.core.handle(Reported(trial, old, goal=Goal.STOP))
-        assert not self.core.handle(Exited(trial, old, Outcome.DIED))
+        assert not self.core.expects(trial, old)
+        assert not self.core.handle(events.Reported(trial, old, saved=True))
+        assert not self.core.handle(events.Exited(trial, old, Outcome.DIED))
 
-    @precondition(lambda self: self.requests)
-    @rule(index=picks, goal=st.sampled_from(Goal))
-    def steer(self, index, goal):
-        self.tell(Steered(index % len(self.requests), goal))
+    @rule(trial=st.integers(0, 8), goal=goals)
+    def steer(self, trial, goal):
+        if goal is Goal.STOP and trial < self.count:
+            self.stopped.add(trial)
+        self.tell(events.Steered(trial, goal))
+
+    @rule(trial=st.integers(0, 8), request=requests)
+    def resize(self, trial, request):
+        self.tell(events.Resized(trial, request))
+
+    @alive
+    @rule(index=picks, piece=st.sampled_from([150, 600, 1000]), memory=st.sampled_from([1, 7]))
+    def resize_in_place(self, index, piece, memory):
+        trial = self.pick(index)
+        share = self.processes[trial].share
+        request = Request({**share.amounts, "memory": memory}, (piece,) * len(share.gpus))
+        self.tell(events.Resized(trial, request))
+
+    @alive
+    @rule(index=picks, how=st.sampled_from(["clone", "config", "save"]))
+    def exploit(self, index, how):
+        trial = self.pick(index)
+        self.processes[trial].replaced |= how == "clone"
+        wish = events.Outdated(trial, how == "clone")
+        self.tell(events.SaveWanted(trial) if how == "save" else wish)
 
     @invariant()
     def nothing_is_overbooked(self):
@@ -134,26 +224,33 @@ class Cluster(RuleBasedStateMachine):
             held = Counter()
             for process in self.processes.values():
                 if process.share.node == grant.node:
-                    held.update({**process.share.amounts, **process.share.gpus})
+                    held.update(process.holds())
             assert held <= Counter({**grant.amounts, **grant.gpus})
 
     @invariant()
     def the_rules_are_kept(self):
-        assert len(self.processes) <= (self.core.rules.max_running or len(self.processes))
-        assert max(self.failures.values(), default=0) <= self.core.rules.max_failures + 1
+        parked = [process.size for process in self.processes.values() if process.parked]
+        assert sum(parked) <= self.rules.paused_memory
+        assert len(self.processes) - len(parked) <= (self.rules.max_running or self.count)
+        assert max(self.failures.values(), default=0) <= self.rules.max_failures + 1
 
     def teardown(self):
+        """With every pause lifted and every step the last, all must come to an end."""
         if not hasattr(self, "core"):
             return
-        self.admit()
-        while self.processes:
-            trial = next(iter(self.processes))
-            self.tell(Exited(trial, self.processes.pop(trial).attempt, Outcome.RETURNED))
-            self.admit()
+        for trial in range(self.count):
+            self.steer(trial, Goal.RUN)
+        for _ in range(10 * self.count + 1):
+            self.decide()
             self.nothing_is_overbooked()
-        assert len(self.final) == len(self.requests)
+            self.carry_out(0, works=True)
+            if (trial := self.pick(0, lambda process: process.doing == "working")) is not None:
+                attempt = self.processes.pop(trial).attempt
+                self.tell(events.Exited(trial, attempt, Outcome.RETURNED))
+        assert len(self.final) == self.count
         assert all(node.free == node.total for node in self.core.ledger.nodes.values())
+        assert self.core.parking.used == 0
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=200, stateful_step_count=50)
+TestCluster.settings = settings(max_examples=300, stateful_step_count=60)

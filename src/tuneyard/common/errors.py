@@ -1,6 +1,7 @@
 """Exceptions, and the checks on arguments that raise them."""
 
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -34,6 +35,18 @@ def check_number(name: str, value: Any, *, above: float = -math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > above:
         bound = f" above {above:g}" if above > -math.inf else ""
         raise ValueError(f"{name} must be a number{bound}, not {value!r}.")
+
+
+def parse_size(name: str, size: Any) -> int:
+    """Bytes, from a number or from text such as "8GB" or "512 MiB"."""
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
+        if match:
+            power = " kmgt".index(match[2] or " ")
+            return round(float(match[1]) * math.pow(1024 if match[3] else 1000, power))
+    elif isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < math.inf:
+        return int(float(size))
+    raise ValueError(f'{name} must be a number of bytes or a size such as "8GB", not {size!r}.')
 
 
 def check_mode(mode: Any, name: str = "mode") -> None:

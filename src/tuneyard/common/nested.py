@@ -58,18 +58,19 @@ def replace(root: Any, path: KeyPath, value: Any) -> Any:
 
 
 def merge(base: Mapping[Any, Any], update: Mapping[Any, Any]) -> Config:
-    """`update` laid over `base`. Plain dicts are copied at every depth; other values are shared."""
-    merged = {
-        key: merge(value, {}) if type(value) is dict else value for key, value in base.items()
-    }
+    """`update` laid over `base`. Plain dicts and lists are copied at every depth."""
+    merged = {key: _copied(value) for key, value in base.items()}
     for key, value in update.items():
         below = merged.get(key)
-        if type(value) is dict:
-            value = merge(
-                below if type(below) is dict and "grid_search" not in below else {}, value
-            )
-        merged[key] = value
+        nested = type(value) is dict and type(below) is dict and "grid_search" not in below
+        merged[key] = merge(merged[key], value) if nested else _copied(value)
     return merged
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return merge(value, {}) if type(value) is dict else value
 
 
 def number(value: Any) -> float | None:

@@ -1,5 +1,6 @@
 """Sending users' code and values to another process."""
 
+import contextlib
 import functools
 import inspect
 import io
@@ -14,6 +15,10 @@ import cloudpickle
 _MAX_BLAME_DEPTH = 12
 
 
+class TrialMain(ModuleType):
+    """The `__main__` of a trial, which starts out empty."""
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a value, and notes which modules and which of `__main__`'s names it leans on."""
 
@@ -24,34 +29,52 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: dict[str, None] = {}
         self._main: dict[str, Any] = {}
 
-    def pack(self, value: Any, what: str, advice: str = "") -> None:
-        try:
-            # `_main` fills up while the value is written, just in time to be written itself.
-            self.dump((value, self._main))
-        except OSError:
-            raise
-        except Exception as error:
-            trail = " -> ".join([what, *_blame(value, set(), _MAX_BLAME_DEPTH)])
-            raise TypeError(f"Cannot pickle {trail}: {error}. {advice}".rstrip()) from error
+    def dump_with_names(self, value: Any) -> None:
+        # `_main` fills up while the value is written, just in time to be written itself.
+        self.dump((value, self._main))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
             self.modules[value.__name__] = None
         elif isinstance(value, type | FunctionType):
             self.modules[value.__module__] = None
-            if value.__module__ == "__main__" and _main_attribute(value.__qualname__) is value:
+            if _is_from_main(value):
                 self._main[value.__qualname__] = value
         return super().reducer_override(value)
 
 
+class NamingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Refers to the script's functions and classes by name, with a copy to fall back on.
+
+    A restored config must hold the classes of the script that runs now, or `==` and `isinstance`
+    would be false in its trial.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, type | FunctionType) and _is_from_main(value)):
+            return super().reducer_override(value)
+        copy = io.BytesIO()
+        Packer(copy).dump_with_names(value)
+        return _from_main, (value.__qualname__, copy.getvalue())
+
+
 def pack(value: Any, what: str, advice: str = "") -> bytes:
     file = io.BytesIO()
-    Packer(file).pack(value, what, advice)
+    with blaming(value, what, advice):
+        NamingPickler(file).dump(value)
     return file.getvalue()
 
 
-def unpack(data: bytes) -> Any:
-    return pickle.loads(data)[0]
+@contextlib.contextmanager
+def blaming(value: Any, what: str, advice: str) -> Iterator[None]:
+    """Name the part of the value that cannot be pickled."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        trail = " -> ".join([what, *_blame(value, set(), _MAX_BLAME_DEPTH)])
+        raise TypeError(f"Cannot pickle {trail}: {error}. {advice}".rstrip()) from error
 
 
 def unpack_as_main(data: bytes | memoryview, buffers: list[memoryview] | None = None) -> Any:
@@ -67,8 +90,16 @@ def unpack_as_main(data: bytes | memoryview, buffers: list[memoryview] | None = 
     return value
 
 
-def _main_attribute(name: str) -> Any:
-    return getattr(sys.modules.get("__main__"), name, None)
+def _is_from_main(value: Any) -> bool:
+    main = sys.modules.get("__main__")
+    return value.__module__ == "__main__" and getattr(main, value.__qualname__, None) is value
+
+
+def _from_main(name: str, copy: bytes) -> Any:
+    main = sys.modules.get("__main__")
+    if isinstance(live := getattr(main, name, None), type | FunctionType):
+        return live
+    return unpack_as_main(copy) if isinstance(main, TrialMain) else pickle.loads(copy)[0]
 
 
 def _blame(value: Any, seen: set[int], depth: int) -> list[str]:

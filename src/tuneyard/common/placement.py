@@ -1,14 +1,18 @@
 """Resource requests as users write them."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from tuneyard.common.errors import parse_size
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, Request
 
+AUTO = "auto"
 MAX_GPUS = 4096
+_UNMEASURED = {GPU: 1, MEMORY: 1}
 _SPELLINGS = {"cpu": CPU, "gpu": GPU}
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
@@ -16,7 +20,8 @@ _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 class PlacementGroupFactory:
     """The resources of one trial, as bundles such as `{"CPU": 2, "GPU": 0.5}`.
 
-    A trial holds the sum of its bundles. Each bundle's fraction of a GPU lies on one card.
+    A trial holds the sum of its bundles. Each bundle's fraction of a GPU lies on one card. In a
+    single bundle, "GPU" and "memory" may be "auto".
     """
 
     def __init__(self, bundles: Sequence[Mapping[str, Any]], strategy: str = "PACK") -> None:
@@ -25,6 +30,15 @@ class PlacementGroupFactory:
         if strategy not in _STRATEGIES:
             raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}.")
         checked = [_check_bundle(bundle) for bundle in bundles]
+        self.auto = frozenset(
+            _SPELLINGS.get(name, name)
+            for bundle in bundles
+            for name, amount in bundle.items()
+            if isinstance(amount, str) and amount == AUTO
+        )
+        """The resources that are sized by measuring. `bundles` has their present amounts."""
+        if self.auto and len(bundles) > 1:
+            raise ValueError('"auto" works in a single bundle only.')
         self.head_bundle_is_empty = bool(checked) and not checked[0]
         self.bundles = [bundle for bundle in checked if bundle]
         self.strategy = strategy
@@ -44,6 +58,13 @@ class PlacementGroupFactory:
             for name, amount in bundle.items():
                 total[name] = round(total.get(name, 0.0) + amount, 6)
         return total
+
+    def sized(self, units: Mapping[str, int]) -> "PlacementGroupFactory":
+        """A copy with new amounts, in the core's units, for resources that are "auto"."""
+        sized = copy.copy(self)
+        amounts = {name: from_units(name, amount) for name, amount in units.items()}
+        sized.bundles = [{**self.bundles[0], **amounts}]
+        return sized
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PlacementGroupFactory) and vars(self) == vars(other)
@@ -89,12 +110,20 @@ def to_units(name: str, amount: float) -> int:
     return math.floor(amount * WHOLE + 1e-6)
 
 
+def from_units(name: str, units: int) -> float:
+    return units if name == MEMORY else units / WHOLE
+
+
 def _check_bundle(bundle: Mapping[str, Any]) -> dict[str, float]:
     if not isinstance(bundle, Mapping):
         raise TypeError(f'A bundle must be a dict such as {{"CPU": 1}}, not {bundle!r}.')
     checked = {}
     for spelling, value in bundle.items():
         name = _SPELLINGS.get(spelling, spelling)
+        if isinstance(value, str) and value == AUTO and name in _UNMEASURED:
+            value = _UNMEASURED[name]
+        elif isinstance(value, str) and name == MEMORY:
+            value = parse_size(MEMORY, value)
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise ValueError(f"The amount of {spelling} must be a number from 0, not {value!r}.")
         amount = float(value)

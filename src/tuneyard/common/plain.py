@@ -74,6 +74,8 @@ class _Converter:
         """NumPy, PyTorch, JAX, TensorFlow and pandas values, without importing any of them."""
         size = math.prod(getattr(value, "shape", ()))
         self._check_room(size, path)
+        if hasattr(value, "filled"):  # A masked value would otherwise read as 0.
+            value = value.astype(float).filled(math.nan)
         if hasattr(value, "to_dict"):
             return value.to_dict()
         if not hasattr(value, "tolist") and hasattr(value, "numpy"):

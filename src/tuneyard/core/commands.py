@@ -20,15 +20,37 @@ class Start(Order, frozen=True):
 class Proceed(Order, frozen=True):
     """Answer a waiting attempt: go on."""
 
+    checkpoint_wanted: bool = False
+
 
 class Save(Order, frozen=True):
     """Answer a waiting attempt: write a checkpoint, then wait again."""
+
+
+class Reshare(Order, frozen=True):
+    """Answer a waiting attempt: take up this share, let go of what is beyond it, and wait again."""
+
+    share: Share
+
+
+class Measure(Order, frozen=True):
+    """Find the footprint of a waiting attempt."""
+
+
+class Suspend(Order, frozen=True):
+    """Move a waiting attempt's GPU memory to the host."""
+
+
+class Restore(Order, frozen=True):
+    """Move it back."""
 
 
 class Dismiss(Order, frozen=True):
     """Tell an attempt to exit. One that is not waiting hears this only if it reports soon."""
 
     waiting: bool
+    suspended: bool = False
+    """It cannot run its own clean-up, which would block on the GPU."""
 
 
 class WantCheckpoint(Order, frozen=True):
@@ -45,4 +67,18 @@ class Changed(Struct, frozen=True):
     """Its last attempt counts as a failure."""
 
 
-Command = Order | Changed
+class Warned(Struct, frozen=True):
+    """Something that the user should hear once for each topic. `text` follows the trial's name."""
+
+    trial: int
+    topic: str
+    text: str
+
+
+class Unpaused(Struct, frozen=True):
+    """A pause has been lifted to break a deadlock."""
+
+    trial: int
+
+
+Command = Order | Changed | Warned | Unpaused

@@ -2,12 +2,26 @@
 
 from msgspec import Struct
 
-from tuneyard.core.lifecycle import Goal, Outcome
-from tuneyard.core.resources import Grant, Request
+from tuneyard.core.lifecycle import Footprint, Goal, Outcome
+from tuneyard.core.resources import Grant, Request, Share
 
 
 class Granted(Struct, frozen=True):
     grant: Grant
+
+
+class Occupied(Struct, frozen=True):
+    """What other programs now hold on one node."""
+
+    share: Share
+
+
+class Seated(Struct, frozen=True):
+    """How many trials may run on one card from now on. Those already there stay."""
+
+    node: str
+    card: str
+    seats: int
 
 
 class Submitted(Struct, frozen=True):
@@ -17,16 +31,24 @@ class Submitted(Struct, frozen=True):
     request: Request
     attempt: int = 0
     failures: int = 0
+    goal: Goal = Goal.RUN
 
 
 class Reported(Struct, frozen=True):
-    """An attempt has sent a result or a checkpoint, and waits for an answer."""
+    """An attempt has sent a result, or has saved or taken up a share as told. It waits."""
 
     trial: int
     attempt: int
     saved: bool = False
     can_save: bool = False
-    goal: Goal | None = None
+
+
+class Measured(Struct, frozen=True):
+    """The agent's reply to `Measure`, `Suspend` and `Restore`. The attempt is still waiting."""
+
+    trial: int
+    attempt: int
+    footprint: Footprint
 
 
 class Steered(Struct, frozen=True):
@@ -34,6 +56,23 @@ class Steered(Struct, frozen=True):
 
     trial: int
     goal: Goal
+
+
+class Resized(Struct, frozen=True):
+    trial: int
+    request: Request
+
+
+class Outdated(Struct, frozen=True):
+    """A trial's config has changed, so its process must make way for a new one."""
+
+    trial: int
+    replaced: bool = False
+    """It has a new checkpoint as well, so the process holds nothing worth saving."""
+
+
+class SaveWanted(Struct, frozen=True):
+    trial: int
 
 
 class Exited(Struct, frozen=True):
@@ -48,4 +87,17 @@ class Draining(Struct, frozen=True):
     """Start nothing more, and let each trial go at its next checkpoint."""
 
 
-Event = Granted | Submitted | Reported | Steered | Exited | Draining
+Event = (
+    Granted
+    | Occupied
+    | Seated
+    | Submitted
+    | Reported
+    | Measured
+    | Steered
+    | Resized
+    | Outdated
+    | SaveWanted
+    | Exited
+    | Draining
+)

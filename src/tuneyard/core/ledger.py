@@ -1,10 +1,13 @@
 """What has been granted, what is booked, and where a request fits."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tuneyard.core.resources import GPU, WHOLE, Grant, Request, Share, format_amount
+
+_FULL = "one more trial on the card would add no throughput"
 
 
 @dataclass(slots=True)
@@ -27,11 +30,23 @@ class Node:
     total: Stock = field(default_factory=Stock)
     free: Stock = field(default_factory=Stock)
     exclusive: set[str] = field(default_factory=set)
+    foreign: Share | None = None
+    """Memory that other programs hold. It is booked like any share."""
+    tenants: Counter[str] = field(default_factory=Counter)
+    """How many processes run on each card."""
+    seats: dict[str, int] = field(default_factory=dict)
+    """How many may, on the cards where more would add no throughput."""
+
+    def is_full(self, card: str) -> bool:
+        return card in self.seats and self.tenants[card] >= self.seats[card]
 
     def fit(self, request: Request, stock: Stock) -> Share | None:
         if any(stock.amounts[name] < amount for name, amount in request.amounts.items()):
             return None
-        gpus = self._pack(request.gpus, stock.gpus)
+        room: Mapping[str, int] = stock.gpus
+        if self.seats and stock is self.free:
+            room = {card: amount for card, amount in room.items() if not self.is_full(card)}
+        gpus = self._pack(request.gpus, room)
         return None if gpus is None else Share(self.name, request.amounts, gpus)
 
     def shortfall(self, request: Request, stock: Stock) -> tuple[str, str]:
@@ -43,6 +58,8 @@ class Node:
         there = format_amount(GPU, sum(max(room, 0) for room in stock.gpus.values()))
         if self.exclusive and min(request.gpus) < WHOLE:
             return needed, f"{there}, but a card in exclusive mode cannot be shared"
+        if stock is self.free and self._pack(request.gpus, stock.gpus):
+            return needed, f"{there}, but {_FULL}"
         if sum(stock.gpus.values()) >= sum(request.gpus):
             return needed, f"{there}, but not in large enough pieces"
         return needed, there
@@ -80,12 +97,78 @@ class Ledger:
     def release(self, share: Share) -> None:
         self.nodes[share.node].free.add(share, +1)
 
+    def seat(self, share: Share, sign: int) -> None:
+        """Count a process that starts, or stops, running on the share's cards."""
+        for card in share.gpus:
+            self.nodes[share.node].tenants[card] += sign
+
+    def lacks_seat(self, share: Share) -> str | None:
+        return _FULL if any(map(self.nodes[share.node].is_full, share.gpus)) else None
+
     def find(self, request: Request) -> Share | None:
         """A share that is free now."""
         for node in self.nodes.values():
             if (share := node.fit(request, node.free)) is not None:
                 return share
         return None
+
+    def occupy(self, share: Share) -> None:
+        node = self.nodes[share.node]
+        if node.foreign:
+            self.release(node.foreign)
+        node.foreign = share
+        self.book(share)
+
+    @contextmanager
+    def supposing(
+        self, booked: Sequence[Share] = (), released: Sequence[Share] = ()
+    ) -> Iterator[None]:
+        changes = [*((share, -1) for share in booked), *((share, +1) for share in released)]
+        for share, sign in changes:
+            self.nodes[share.node].free.add(share, sign)
+        try:
+            yield
+        finally:
+            for share, sign in changes:
+                self.nodes[share.node].free.add(share, -sign)
+
+    def lacks(self, share: Share) -> str | None:
+        """Why this very share is not free, or None if it is."""
+        free = self.nodes[share.node].free
+        needs = [(name, amount, free.amounts[name]) for name, amount in share.amounts.items()]
+        needs += [(GPU, amount, free.gpus[device]) for device, amount in share.gpus.items()]
+        for name, amount, room in needs:
+            if room < amount:
+                there = format_amount(name, max(room, 0))
+                return f"needs {format_amount(name, amount)}; free where it is parked: {there}"
+        return None
+
+    def allows(self, share: Share) -> bool:
+        node = self.nodes[share.node]
+        whole_cards = all(share.gpus[card] == WHOLE for card in node.exclusive & set(share.gpus))
+        return whole_cards and Share(node.name, node.total.amounts, node.total.gpus).covers(share)
+
+    def likeliest(self, request: Request) -> Share:
+        """Where a request that does not fit now is closest to fitting."""
+        node = next(node for node in self.nodes.values() if node.fit(request, node.total))
+        taken: Counter[str] = Counter()
+        for piece in sorted(request.gpus, reverse=True):
+            cards = (c for c in node.total.gpus if piece == WHOLE or c not in node.exclusive)
+            taken[max(cards, key=lambda card: node.free.gpus[card] - taken[card])] += piece
+        return Share(node.name, request.amounts, taken)
+
+    def ceiling(self, name: str) -> int:
+        """The most memory, or the most of one GPU, that other programs leave to a trial."""
+        most = 0
+        for node in self.nodes.values():
+            foreign = node.foreign or Share(node.name)
+            if name == GPU:
+                most = max(
+                    [most, *(n - foreign.gpus.get(c, 0) for c, n in node.total.gpus.items())]
+                )
+            else:
+                most = max(most, node.total.amounts[name] - foreign.amounts.get(name, 0))
+        return most
 
     def why_not_now(self, request: Request) -> str:
         node = next(node for node in self.nodes.values() if node.fit(request, node.total))

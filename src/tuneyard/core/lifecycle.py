@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from tuneyard.core.resources import Request, Share
 
 
@@ -10,9 +12,11 @@ class Phase(Enum):
     """Where a trial is."""
 
     QUEUED = auto()
+    """It may run, and waits for room. Like a paused one, it may have a parked process."""
     RUNNING = auto()
+    PAUSED = auto()
     LEAVING = auto()
-    """Told to exit. Its share stays booked until the agent has seen every descendant go."""
+    """On its way out. Its share stays booked until the agent has seen every descendant go."""
     DONE = auto()
     FAILED = auto()
 
@@ -21,6 +25,7 @@ class Goal(Enum):
     """Where a trial is wanted. It gets there at the next moment that loses no work."""
 
     RUN = auto()
+    PAUSE = auto()
     STOP = auto()
 
 
@@ -31,21 +36,71 @@ class Outcome(Enum):
     DISMISSED = auto()
     RAISED = auto()
     DIED = auto()
+    LOST = auto()
+    """Through our doing, such as a share that we made too small. It is not a failure."""
+
+
+class Footprint(Struct, frozen=True):
+    """The real memory of a waiting attempt, in bytes."""
+
+    host: int
+    gpu: int = 0
+    can_suspend: bool = False
+    suspended: bool = False
+    """Its GPU memory is in host memory for now."""
 
 
 @dataclass(slots=True)
+class Process:
+    """The attempt that a trial has alive."""
+
+    held: Share
+    """What the ledger has booked for it."""
+    told: Share
+    """What the process takes its share to be."""
+    target: Share | None
+    """The trial's request on these devices, or None if that takes a restart."""
+    waiting: bool = False
+    """It is blocked until we answer."""
+    busy: bool = False
+    """It is carrying out an order, after which it will wait again."""
+    parked: bool = False
+    dismissed: bool = False
+    saved: bool = False
+    """The trial's checkpoint holds all of its work."""
+    can_save: bool = False
+    """It writes a checkpoint when asked, as a class trainable does."""
+    save_wanted: bool = False
+    knows_checkpoint_is_wanted: bool = False
+    unwanted: str = ""
+    """Why it should exit as soon as that loses no work."""
+    footprint: Footprint | None = None
+
+    @property
+    def suspended(self) -> bool:
+        return self.footprint is not None and self.footprint.suspended
+
+    @property
+    def savable(self) -> bool:
+        """Whether asking it to save would work, and would add something."""
+        return self.can_save and not self.saved and not self.suspended
+
+    @property
+    def storable(self) -> bool:
+        return self.saved or self.savable
+
+    @property
+    def due_out(self) -> bool:
+        return self.dismissed or (bool(self.unwanted) and self.storable)
+
+
+@dataclass(slots=True, eq=False)
 class TrialState:
     number: int
     request: Request
     attempt: int
     failures: int
+    goal: Goal
     phase: Phase = Phase.QUEUED
-    goal: Goal = Goal.RUN
-    share: Share | None = None
-    waiting: bool = False
-    """Its process is blocked until we answer."""
-    saved: bool = False
-    """Its newest checkpoint holds all of its work."""
-    can_save: bool = False
-    """It writes a checkpoint when asked, as a class trainable does."""
+    process: Process | None = None
     reason: str = ""

@@ -1,177 +1,224 @@
 """The state machine over all trials."""
 
-from bisect import insort
-from dataclasses import dataclass
 from typing import assert_never
 
-from tuneyard.core.commands import Changed, Command, Dismiss, Proceed, Save, Start, WantCheckpoint
-from tuneyard.core.events import Draining, Event, Exited, Granted, Reported, Steered, Submitted
-from tuneyard.core.ledger import Ledger
-from tuneyard.core.lifecycle import Goal, Outcome, Phase, TrialState
-from tuneyard.core.resources import Request
+from tuneyard.core import events
+from tuneyard.core.admission import Rank
+from tuneyard.core.commands import Command, Warned
+from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
+from tuneyard.core.resources import MEMORY, Request
+from tuneyard.core.settling import INTERRUPTED, RESIZED, settle
+from tuneyard.core.starting import admit
+from tuneyard.core.state import Rules, State
 
-
-@dataclass(frozen=True)
-class Rules:
-    max_running: int | None = None
-    max_failures: int = 0
-    """How often a trial is retried; -1 for always."""
-    save_at_end: bool = False
+_RECONFIGURED = "restarts with its new config"
 
 
 class Core:
-    """Feed it events with `handle`, and call `admit` after each batch of them.
+    """Feed it events with `handle`, and call `decide` after each batch of them.
 
-    Admission is a step of its own so that it sees all that the batch freed or asked for.
+    Deciding is a step of its own so that it sees the whole batch: a pause that is lifted before
+    then costs nothing, and admission knows of all that was freed or asked for.
     """
 
     def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.ledger = Ledger()
-        self.trials: dict[int, TrialState] = {}
-        """Those not yet in a final phase, so that no cost grows with the finished ones."""
-        self.draining = False
-        self.running = 0
-        self._queue: list[TrialState] = []
-        self._commands: list[Command] = []
+        self._state = State(rules)
+        self.ledger = self._state.ledger
+        self.trials = self._state.trials
+        self.running = self._state.running
+        self.parking = self._state.parking
+
+    @property
+    def draining(self) -> bool:
+        return self._state.draining
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing will happen unless a trial is submitted, resumed or stopped."""
+        return not self._state.admission and self._state.is_still()
+
+    def has_processes(self) -> bool:
+        return bool(self.running or self.parking)
+
+    def count_active(self) -> int:
+        """The processes that are not just resting in a pause."""
+        parked = [t for t in self.parking if t not in self.running]
+        return len(self.running) + len(parked) - len(self.parking.resting())
 
     def expects(self, trial: int, attempt: int) -> bool:
         """Whether a report from this attempt still counts."""
-        state = self.trials.get(trial)
-        return state is not None and state.attempt == attempt and state.phase is Phase.RUNNING
+        process = self._process(trial, attempt)
+        return process is not None and not process.dismissed
 
     def has_room(self, request: Request) -> bool:
-        """Whether a new trial with this request would start at once."""
-        return not self._queue and self._has_slot() and self.ledger.find(request) is not None
+        """Whether a new trial with this request should be made now."""
+        state = self._state
+        if state.draining or state.slots() == 0:
+            return False
+        reclaimable = [process.held for _, process in state.parking.reclaimable()]
+        fits = state.admission.has_room(request, reclaimable)
+        return fits and not state.parking.is_crowded(len(state.running))
 
-    def handle(self, event: Event) -> list[Command]:
+    def handle(self, event: events.Event) -> list[Command]:
+        state = self._state
         match event:
-            case Reported():
+            case events.Reported():
                 self._reported(event)
-            case Exited():
+            case events.Exited():
                 self._exited(event)
-            case Submitted():
+            case events.Submitted():
                 self._submitted(event)
-            case Steered():
-                self._steered(event)
-            case Granted():
+            case events.Measured():
+                self._measured(event)
+            case events.Steered() | events.Resized() | events.Outdated() | events.SaveWanted():
+                if trial := self.trials.get(event.trial):
+                    state.unsettled[trial] = None
+                    self._wish(trial, event)
+            case events.Granted():
                 self.ledger.grant(event.grant)
-            case Draining():
-                self._drain()
+                if state.rules.paused_memory is None:
+                    self.parking.budget += event.grant.amounts.get(MEMORY, 0) // 10
+                state.stirred = True
+            case events.Occupied():
+                self.ledger.occupy(event.share)
+                state.stirred = True
+            case events.Seated():
+                self.ledger.nodes[event.node].seats[event.card] = event.seats
+                state.stirred = True
+            case events.Draining():
+                state.draining = True
+                state.unsettled.update(dict.fromkeys(self.trials.values()))
             case _:
                 assert_never(event)
         return self._take_commands()
 
-    def admit(self) -> list[Command]:
-        # Strictly in order: were small requests to pass a large one, it could wait for ever.
-        while self._queue and self._has_slot():
-            trial = self._queue[0]
-            trial.share = self.ledger.find(trial.request)
-            if trial.share is None:
-                self._change(trial, Phase.QUEUED, self.ledger.why_not_now(trial.request))
-                break
-            del self._queue[0]
-            self.ledger.book(trial.share)
-            self.running += 1
-            trial.attempt += 1
-            self._change(trial, Phase.RUNNING, f"attempt {trial.attempt} has room")
-            self._commands.append(Start(trial.number, trial.attempt, trial.share))
+    def decide(self) -> list[Command]:
+        state = self._state
+        while state.unsettled or state.stirred:
+            # Growth is booked first, so that a trial learns of it in this very answer.
+            if state.stirred:
+                state.stirred = False
+                admit(state)
+            unsettled, state.unsettled = state.unsettled, {}
+            for trial in unsettled:
+                if trial.process:
+                    settle(state, trial, trial.process)
         return self._take_commands()
 
-    def _has_slot(self) -> bool:
-        cap = self.rules.max_running
-        return not self.draining and (cap is None or self.running < cap)
-
-    def _submitted(self, event: Submitted) -> None:
-        trial = TrialState(event.trial, event.request, event.attempt, event.failures)
+    def _submitted(self, event: events.Submitted) -> None:
+        trial = TrialState(event.trial, event.request, event.attempt, event.failures, event.goal)
         self.trials[trial.number] = trial
-        if reason := self.ledger.why_never(trial.request):
-            self._change(trial, Phase.FAILED, reason)
+        if trial.goal is Goal.STOP:
+            self._state.change(trial, Phase.DONE, "stopped")
+        elif reason := self.ledger.why_never(trial.request):
+            self._state.change(trial, Phase.FAILED, reason)
         else:
-            self._enqueue(trial)
+            self._state.rest(trial, "restored" if trial.attempt else "")
 
-    def _reported(self, event: Reported) -> None:
-        if not self.expects(event.trial, event.attempt):
+    def _reported(self, event: events.Reported) -> None:
+        process = self._process(event.trial, event.attempt)
+        if process is None or process.dismissed:
             return
-        trial = self.trials[event.trial]
-        trial.waiting, trial.saved, trial.can_save = True, event.saved, event.can_save
-        if event.goal is not None and trial.goal is not Goal.STOP:
-            trial.goal = event.goal
-        self._answer(trial)
+        process.waiting, process.busy = True, False
+        process.saved, process.can_save = event.saved, event.can_save
+        process.save_wanted &= not event.saved
+        if not process.parked and process.held != process.told:
+            # Only now is it sure to have let go of what lies beyond the share that it was told.
+            target, kept = process.target, process.told
+            if target and process.held.covers(target):
+                kept = kept.union(target)
+            self._state.rebook(process, kept)
+        self._state.unsettled[self.trials[event.trial]] = None
+        if process.parked:
+            self._state.revisit_waiting()
 
-    def _steered(self, event: Steered) -> None:
-        trial = self.trials.get(event.trial)
-        if trial is None or trial.goal is Goal.STOP or event.goal is not Goal.STOP:
-            return
-        trial.goal = event.goal
-        if trial.phase is Phase.QUEUED:
-            self._queue.remove(trial)
-            self._change(trial, Phase.DONE, "stopped")
-        elif trial.phase is Phase.RUNNING:
-            self._dismiss(trial, "stopped")
+    def _measured(self, event: events.Measured) -> None:
+        process = self._process(event.trial, event.attempt)
+        if process and not process.dismissed:
+            trial = self.trials[event.trial]
+            process.waiting, process.busy, process.footprint = True, False, event.footprint
+            if not event.footprint.suspended:
+                self.parking.refund(trial)
+            self._state.revisit_waiting()
 
-    def _exited(self, event: Exited) -> None:
-        trial = self.trials.get(event.trial)
-        if trial is None or trial.attempt != event.attempt or trial.share is None:
+    def _wish(
+        self,
+        trial: TrialState,
+        event: events.Steered | events.Resized | events.Outdated | events.SaveWanted,
+    ) -> None:
+        state, process = self._state, trial.process
+        match event:
+            case events.Steered(goal=goal) if trial.goal not in (goal, Goal.STOP):
+                trial.goal = goal
+                if process is None and goal is Goal.STOP:
+                    state.change(trial, Phase.DONE, "stopped")
+                elif process is None:
+                    state.rest(trial, "resumed" if goal is Goal.RUN else "paused")
+                elif process.parked:
+                    # At once, or the next admission could wake it, or pass it by.
+                    settle(state, trial, process)
+            case events.Resized(request=request):
+                self._resize(trial, request)
+            case events.Outdated(replaced=replaced) if process and not process.dismissed:
+                process.unwanted = _RECONFIGURED
+                if replaced:
+                    state.dismiss(trial, process, "restarts from another trial's checkpoint")
+            case events.SaveWanted() if process:
+                process.save_wanted = not (process.waiting and process.saved)
+
+    def _resize(self, trial: TrialState, request: Request) -> None:
+        state, process = self._state, trial.process
+        if reason := self.ledger.why_never(request):
+            state.commands.append(Warned(trial.number, "resize", f"keeps its share: {reason}."))
             return
-        self.ledger.release(trial.share)
-        self.running -= 1
-        trial.share, trial.waiting = None, False
-        # Whoever signals the driver to drain often signals every process under it too.
-        excused = trial.phase is Phase.LEAVING or (self.draining and event.outcome is Outcome.DIED)
-        if event.outcome is Outcome.RETURNED:
-            self._change(trial, Phase.DONE, "finished")
-        elif not excused:
+        trial.request, state.stirred = request, True
+        if process:
+            target = process.told.resized(request)
+            process.target = target if target and self.ledger.allows(target) else None
+            state.admission.grow(trial)
+
+    def _exited(self, event: events.Exited) -> None:
+        state, process = self._state, self._process(event.trial, event.attempt)
+        if process is None:
+            return
+        trial, outcome = self.trials[event.trial], event.outcome
+        trial.process, state.stirred = None, True
+        self.ledger.release(process.held)
+        state.stop_running(trial)
+        self.parking.refund(trial)
+        state.revisit_waiting()
+        if outcome is Outcome.RETURNED and not process.dismissed:
+            state.change(trial, Phase.DONE, "finished")
+        elif self._is_failure(process, outcome):
             self._fail(trial)
         elif trial.goal is Goal.STOP:
-            self._change(trial, Phase.DONE, "stopped")
+            state.change(trial, Phase.DONE, "stopped")
+        elif process.dismissed:
+            restarted = trial.reason == RESIZED or process.unwanted == _RECONFIGURED
+            state.rest(trial, trial.reason, Rank.RESTARTED if restarted else Rank.STARTED)
         else:
-            self._change(trial, Phase.QUEUED, "the experiment was interrupted")
-            self._enqueue(trial)
+            state.rest(trial, INTERRUPTED if self.draining else "lost its process", Rank.RESTARTED)
 
-    def _drain(self) -> None:
-        self.draining = True
-        for trial in self.trials.values():
-            if trial.phase is Phase.RUNNING:
-                self._commands.append(WantCheckpoint(trial.number, trial.attempt))
-
-    def _answer(self, trial: TrialState) -> None:
-        """Take a waiting trial one step towards its goal."""
-        stopping = trial.goal is Goal.STOP
-        wants_checkpoint = self.rules.save_at_end if stopping else self.draining
-        if wants_checkpoint and trial.can_save and not trial.saved:
-            self._commands.append(Save(trial.number, trial.attempt))
-        elif stopping:
-            self._dismiss(trial, "stopped")
-        elif self.draining and trial.saved:
-            self._dismiss(trial, "the experiment was interrupted")
-        else:
-            self._commands.append(Proceed(trial.number, trial.attempt))
-        trial.waiting = False
-
-    def _dismiss(self, trial: TrialState, reason: str) -> None:
-        self._change(trial, Phase.LEAVING, reason)
-        self._commands.append(Dismiss(trial.number, trial.attempt, trial.waiting))
+    def _is_failure(self, process: Process, outcome: Outcome) -> bool:
+        # Whoever signals the driver to drain often signals every process under it too.
+        if self.draining or outcome is Outcome.LOST:
+            return False
+        if outcome is Outcome.RAISED:
+            return True
+        return not (process.dismissed or (process.parked and process.saved))
 
     def _fail(self, trial: TrialState) -> None:
         trial.failures += 1
-        allowed = self.rules.max_failures
+        allowed = self._state.rules.max_failures
         if trial.goal is not Goal.STOP and (allowed < 0 or trial.failures <= allowed):
-            self._change(trial, Phase.QUEUED, f"retry after failure {trial.failures}", failed=True)
-            self._enqueue(trial)
+            self._state.rest(trial, f"retry after failure {trial.failures}", failed=True)
         else:
-            self._change(trial, Phase.FAILED, f"failure {trial.failures}", failed=True)
+            self._state.change(trial, Phase.FAILED, f"failure {trial.failures}", failed=True)
 
-    def _enqueue(self, trial: TrialState) -> None:
-        insort(self._queue, trial, key=lambda queued: (queued.attempt == 0, queued.number))
-
-    def _change(self, trial: TrialState, phase: Phase, reason: str, failed: bool = False) -> None:
-        if (phase, reason) != (trial.phase, trial.reason):
-            trial.phase, trial.reason = phase, reason
-            self._commands.append(Changed(trial.number, phase, reason, failed))
-        if phase in (Phase.DONE, Phase.FAILED):
-            del self.trials[trial.number]
+    def _process(self, number: int, attempt: int) -> Process | None:
+        trial = self.trials.get(number)
+        return trial.process if trial and trial.attempt == attempt else None
 
     def _take_commands(self) -> list[Command]:
-        commands, self._commands = self._commands, []
+        commands, self._state.commands = self._state.commands, []
         return commands

@@ -1,5 +1,6 @@
 """Amounts of resources. All are integers: bytes of memory, thousandths of anything else."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -26,6 +27,32 @@ class Share(Struct, frozen=True):
     node: str
     amounts: Mapping[str, int] = {}
     gpus: Mapping[str, int] = {}
+
+    def beyond(self, other: "Share") -> "Share":
+        """The part of this share that the other lacks."""
+        amounts, gpus = Counter(self.amounts), Counter(self.gpus)
+        return Share(self.node, amounts - Counter(other.amounts), gpus - Counter(other.gpus))
+
+    def covers(self, other: "Share") -> bool:
+        missing = other.beyond(self)
+        return not (missing.amounts or missing.gpus)
+
+    def union(self, other: "Share") -> "Share":
+        amounts, gpus = Counter(self.amounts), Counter(self.gpus)
+        return Share(self.node, amounts | Counter(other.amounts), gpus | Counter(other.gpus))
+
+    def resized(self, request: Request) -> "Share | None":
+        """The request on this share's devices, if a running process can take that up.
+
+        It cannot change its devices or its CPUs, which libraries have read once and for all.
+        """
+        if request.amounts.get(CPU) != self.amounts.get(CPU):
+            return None
+        if sum(request.gpus) == sum(self.gpus.values()) and len(request.gpus) >= len(self.gpus):
+            return Share(self.node, request.amounts, self.gpus)
+        if len(request.gpus) != len(self.gpus):
+            return None
+        return Share(self.node, request.amounts, dict(zip(self.gpus, request.gpus, strict=True)))
 
 
 class Grant(Share, frozen=True):

@@ -5,30 +5,43 @@ the two in step.
 """
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
-from tuneyard.core.lifecycle import Goal
+from tuneyard.driver.control import Control
 from tuneyard.driver.plan import Plan
 from tuneyard.policies.callback import Callback
-from tuneyard.policies.scheduler import Controller, TrialScheduler
+from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.search.searcher import Searcher
 from tuneyard.store.experiment import Experiment
 from tuneyard.store.states import StateKeeper, UnsavableError
-from tuneyard.store.trial import Trial
+from tuneyard.store.trial import Ending, Trial
 
 SEARCHER_PATIENCE = 30.0
 """Seconds that a searcher may go on having no suggestion, when no trial is left to wait for."""
 
-_GOALS = {TrialScheduler.CONTINUE: Goal.RUN, TrialScheduler.STOP: Goal.STOP}
+_DECISIONS = [
+    TrialScheduler.CONTINUE,
+    TrialScheduler.PAUSE,
+    TrialScheduler.STOP,
+    TrialScheduler.NOOP,
+]
+_SLOW_SAVING = 5.0
+"""Seconds of saving one object's state, after which it is named if that is much of the run."""
 
 
 class Advisors:
     def __init__(
-        self, plan: Plan, experiment: Experiment, controller: Controller, notices: Notices
+        self,
+        plan: Plan,
+        experiment: Experiment,
+        controller: Control,
+        notices: Notices,
+        others: Mapping[str, Stateful],
     ) -> None:
         self.turn = 0
         self._plan = plan
@@ -36,7 +49,11 @@ class Advisors:
         self._controller = controller
         self._notices = notices
         self._keeper = StateKeeper(experiment.journal, experiment.trials, controller)
+        self._began = time.monotonic()
+        self._saving_time: dict[str, float] = {}
+        self._others = others
         self._holders: dict[str, Stateful] = {
+            **others,
             "searcher": plan.searcher,
             "scheduler": plan.scheduler,
             **({"stopper": plan.stopper} if plan.stopper else {}),
@@ -52,13 +69,7 @@ class Advisors:
         with experiment.explained():
             for name, holder in self._holders.items():
                 self._keeper.load(name, holder)
-
-    @property
-    def spent(self) -> bool:
-        """Whether there will be no more trials."""
-        count = self._plan.trial_count
-        made = len(self._experiment.trials)
-        return self._searcher_finished or (count is not None and made >= count)
+        self._note_if_spent()
 
     def suggest(self, trial_id: str, idle: bool) -> Config | None:
         searcher = type(self._plan.searcher).__name__
@@ -80,31 +91,52 @@ class Advisors:
                 f"{searcher} has had no suggestion for {SEARCHER_PATIENCE:g} s with nothing "
                 "running, so the experiment ends. Return Searcher.FINISHED to end it at once.",
             )
+        self._note_if_spent()
         return suggestion if isinstance(suggestion, dict) else None
 
     def added(self, trial: Trial) -> None:
+        self._note_if_spent()
         self._ask("scheduler", TrialScheduler.on_trial_add, self._controller, trial)
 
-    def judge(self, trial: Trial, result: Metrics, flat: Metrics, repeat: bool) -> Goal | None:
-        """Where a result should take its trial. They hear of each step only once."""
-        if self._plan.stopper:
+    def judge(self, trial: Trial, result: Metrics, flat: Metrics, repeat: bool) -> None:
+        """Let a result decide its trial's fate. Only the stopper hears of a repeated step."""
+        control, stopper = self._controller, self._plan.stopper
+        if stopper:
             self._consulted.add("stopper")
-            if self._plan.stopper(trial.trial_id, result):
-                return Goal.STOP
-        if result["done"]:
-            return Goal.STOP
-        if repeat:
-            return None
-        hook = TrialScheduler.on_trial_result
-        decision = self._ask("scheduler", hook, self._controller, trial, flat)
-        if decision not in _GOALS:
+        if (stopper and stopper(trial.trial_id, result)) or result["done"]:
+            control.end_trial(trial, Ending.CONDITION)
+        if repeat or trial.ending:
+            return
+        decision = self._ask("scheduler", TrialScheduler.on_trial_result, control, trial, flat)
+        if decision not in _DECISIONS:
             raise TuneError(
                 f"{type(self._plan.scheduler).__name__}.on_trial_result() must return one of "
-                f"{list(_GOALS)}, not {decision!r}."
+                f"{_DECISIONS}, not {decision!r}."
             )
-        if _GOALS[decision] is not Goal.STOP:
+        if decision == TrialScheduler.STOP:
+            control.stop_trial(trial)
+        elif decision == TrialScheduler.PAUSE:
+            control.pause_trial(trial)
+        if not trial.ending:
             self._ask("searcher", Searcher.on_trial_result, trial.trial_id, flat)
-        return _GOALS[decision]
+
+    def choose(self) -> None:
+        """Resume the paused trials that the scheduler names."""
+        control = self._controller
+        while control.paused:
+            trial = self._plan.scheduler.choose_trial_to_run(control)
+            if trial not in control.paused:
+                break
+            control.resume_trial(trial)
+        # It is asked on every turn, and mostly has nothing to say.
+        if control.has_wishes:
+            self._consulted.add("scheduler")
+
+    def paused(self, trial: Trial, paused: bool) -> None:
+        self._ask("searcher", Searcher.on_pause if paused else Searcher.on_unpause, trial.trial_id)
+
+    def others_changed(self) -> None:
+        self._consulted.update(self._others)
 
     def stop_all(self) -> bool:
         if self._plan.stopper is None:
@@ -122,11 +154,10 @@ class Advisors:
             self._ask("scheduler", TrialScheduler.on_trial_complete, self._controller, trial, flat)
         else:
             self._ask("scheduler", TrialScheduler.on_trial_remove, self._controller, trial)
-        if not trial.concluded:
-            trial.concluded = True
-            result = None if failed else flat or None
-            hook = Searcher.on_trial_complete
-            self._ask("searcher", hook, trial.trial_id, result=result, error=failed)
+        result = None if failed else flat or None
+        self._ask(
+            "searcher", Searcher.on_trial_complete, trial.trial_id, result=result, error=failed
+        )
         self.announce("on_trial_error" if failed else "on_trial_complete", trial=trial)
 
     def announce(self, hook: str, **details: Any) -> None:
@@ -141,8 +172,7 @@ class Advisors:
     def save(self) -> None:
         for name in self._consulted & self._holders.keys():
             try:
-                with self._experiment.explained():
-                    self._keeper.save(name, self._holders[name])
+                self._save(name)
             except UnsavableError as error:
                 self._notices.tell(
                     name,
@@ -152,9 +182,28 @@ class Advisors:
                 )
         self._consulted.clear()
 
+    def _save(self, name: str) -> None:
+        began, holder = time.monotonic(), self._holders[name]
+        with self._experiment.explained():
+            self._keeper.save(name, holder)
+        spent = self._saving_time[name] = self._saving_time.get(name, 0) + time.monotonic() - began
+        if spent > max(_SLOW_SAVING, (began - self._began) / 3):
+            self._notices.tell(
+                f"slow {name}",
+                f"Saving the state of {type(holder).__name__} after each result has taken "
+                f"{spent:.0f} s so far. Give it a get_state() that returns only what it needs.",
+            )
+
+    def _note_if_spent(self) -> None:
+        count, made = self._plan.trial_count, len(self._experiment.trials)
+        self._controller.spent = self._searcher_finished or (count is not None and made >= count)
+
     def _ask(self, name: str, hook: Any, *arguments: Any, **keywords: Any) -> Any:
         """Call a hook. One that is left as in the base class changes no state worth saving."""
         method = getattr(getattr(self._plan, name), hook.__name__)
         if getattr(method, "__func__", None) is not hook:
             self._consulted.add(name)
-        return method(*arguments, **keywords)
+        answer = method(*arguments, **keywords)
+        while self._controller.rungs:
+            self._ask("searcher", Searcher.on_rung, *self._controller.rungs.popleft())
+        return answer

@@ -12,8 +12,9 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.events import Granted
 from tuneyard.core.machine import Core
-from tuneyard.driver.loop import Driver, never_runs
+from tuneyard.driver.loop import Driver
 from tuneyard.driver.plan import Plan, Revival
+from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
 from tuneyard.engines.base import Engine
 from tuneyard.store.experiment import Experiment
@@ -39,12 +40,14 @@ def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> lis
         for stale in set(folder.glob(_PAYLOADS)) - {Path(program.payload)}:
             stale.unlink(missing_ok=True)
         interrupts = stack.enter_context(Interrupts())
-        driver = Driver(plan, experiment, core, engine, notices)
+        registry = Registry(plan, experiment, core, notices)
         engine.start(program)
         stack.callback(engine.close)
         how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
         try:
-            driver.run(start if isinstance(start, Revival) else Revival(), interrupts)
+            Driver(registry, engine).run(
+                start if isinstance(start, Revival) else Revival(), interrupts
+            )
         except KeyboardInterrupt:
             notices.tell("interrupted", f"Interrupted. {how_to_go_on}")
             raise
@@ -52,7 +55,7 @@ def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> lis
         notices.tell("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
     if interrupts.received == signal.SIGTERM:
         raise SystemExit(128 + signal.SIGTERM)
-    if (failed := driver.first_failure) and failed.failure:
+    if (failed := registry.first_failure) and failed.failure:
         if plan.fail_fast == "raise":
             raise failed.failure.exception()
         notices.tell("fail fast", f"Stopped at the first failure. {how_to_go_on}")
@@ -96,6 +99,8 @@ def _program(plan: Plan, folder: Path) -> Iterator[Program]:
             start_in_trial_folder=plan.start_in_trial_folder,
             logs=plan.logs,
             checkpoint_frequency=plan.checkpoint_frequency,
+            asks_for_disk=plan.retention.max_total_size is not None,
+            books_memory=plan.books_memory,
             **launch_setting(),
         )
     finally:

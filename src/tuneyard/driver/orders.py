@@ -1,10 +1,11 @@
 """The core's orders, as messages to an agent."""
 
 from tuneyard.common import pickling
-from tuneyard.core.commands import Dismiss, Order, Proceed, Save, Start, WantCheckpoint
-from tuneyard.node.messages import Launch, Tell, ToAgent
+from tuneyard.core import commands
+from tuneyard.core.resources import Share
+from tuneyard.node.messages import Examine, Launch, Reshare, Tell, ToAgent
 from tuneyard.store.trial import Progress, Trial
-from tuneyard.worker.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow
+from tuneyard.worker.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow, TakeShare
 
 UNWIND_GRACE = 30.0
 """Seconds for the `finally` blocks and `cleanup()` of a trial that is dismissed in `report()`."""
@@ -13,32 +14,50 @@ BUSY_GRACE = 2.0
 """Seconds for a trial that is stopped in the middle of a step to get to its next `report()`."""
 
 
-def for_agent(order: Order, trial: Trial) -> ToAgent:
+def for_agent(order: commands.Order, trial: Trial) -> ToAgent:
     whom = (order.trial, order.attempt)
-    checkpoint = trial.checkpoint
-    path = checkpoint.path if checkpoint else None
     match order:
-        case Proceed():
-            return Tell(*whom, GoOn(path))
-        case Start():
-            return Launch(*whom, order.share, _assignment(trial, path))
-        case Dismiss():
+        case commands.Proceed():
+            return Tell(*whom, GoOn(_checkpoint(trial), order.checkpoint_wanted))
+        case commands.Start():
+            return Launch(*whom, order.share, _assignment(trial, order.share))
+        case commands.Dismiss(suspended=True):
+            return Tell(*whom, Leave(), 0)
+        case commands.Dismiss():
             return Tell(*whom, Leave(), UNWIND_GRACE if order.waiting else BUSY_GRACE)
-        case Save():
+        case commands.Save():
             return Tell(*whom, SaveNow())
-        case WantCheckpoint():
+        case commands.WantCheckpoint():
             return Tell(*whom, CheckpointWanted())
+        case commands.Reshare():
+            return Reshare(*whom, order.share, _take(trial, order.share))
+        case commands.Measure():
+            return Examine(*whom, "measure")
+        case commands.Suspend():
+            return Examine(*whom, "suspend")
+        case commands.Restore():
+            return Examine(*whom, "restore")
     raise NotImplementedError(order)
 
 
-def _assignment(trial: Trial, checkpoint: str | None) -> Assignment:
+def _checkpoint(trial: Trial) -> str | None:
+    checkpoint = trial.checkpoint
+    return checkpoint.path if checkpoint else None
+
+
+def _take(trial: Trial, share: Share) -> TakeShare:
+    return TakeShare(trial.placement_group_factory.bundles, dict(share.gpus))
+
+
+def _assignment(trial: Trial, share: Share) -> Assignment:
     return Assignment(
         trial_id=trial.trial_id,
         trial_name=trial.name,
         attempt=trial.attempt,
         folder=trial.path,
         config=pickling.pack(trial.config, f"the config of {trial}"),
-        bundles=trial.placement_group_factory.bundles,
-        checkpoint=checkpoint,
+        checkpoint=_checkpoint(trial),
         progress=trial.resume_point.progress if trial.resume_point else Progress(),
+        measured=bool(trial.placement_group_factory.auto),
+        share=_take(trial, share),
     )

@@ -6,8 +6,10 @@ from typing import Any
 
 from tuneyard.common.nested import Config
 from tuneyard.common.placement import PlacementGroupFactory
-from tuneyard.core.machine import Rules
+from tuneyard.core.resources import MEMORY
+from tuneyard.core.state import Rules
 from tuneyard.policies.callback import Callback
+from tuneyard.policies.resizing import ResourceChangingScheduler
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.policies.stoppers import Stopper
 from tuneyard.search.searcher import Searcher
@@ -40,6 +42,13 @@ class Plan:
     start_in_trial_folder: bool
     logs: tuple[str, str]
     verbose: int
+
+    @property
+    def books_memory(self) -> bool:
+        """Whether a trial may come to reserve memory, so that other programs' must be counted."""
+        if callable(self.resources) or isinstance(self.scheduler, ResourceChangingScheduler):
+            return True
+        return MEMORY in self.resources.required_resources
 
     def resources_for(self, config: Config) -> PlacementGroupFactory:
         return self.resources(config) if callable(self.resources) else self.resources

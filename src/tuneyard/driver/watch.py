@@ -7,7 +7,7 @@ from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.common.notices import Notices
 from tuneyard.driver.plan import Plan
 from tuneyard.search.searcher import as_list
-from tuneyard.store.trial import Trial
+from tuneyard.store.trial import Ending, Trial
 from tuneyard.worker.meter import AUTOMATIC_KEYS
 
 _RESULTS_BEFORE_WARNING = 100
@@ -20,7 +20,8 @@ class MetricWatch:
     def __init__(self, plan: Plan, trials: Iterable[Trial], notices: Notices) -> None:
         self._notices = notices
         self._vital = {*as_list(plan.metric), *as_list(plan.searcher.metric)}
-        self._vital.update(plan.scheduler._needed_keys())
+        self._scheduling = set(plan.scheduler._needed_keys())
+        self._vital |= self._scheduling
         self._keys = {*self._vital, *as_list(plan.retention.attribute)}
         self._keys.update(plan.stopper._needed_keys() if plan.stopper else ())
         self._unseen = self._keys.difference(*(trial.scores for trial in trials))
@@ -40,8 +41,9 @@ class MetricWatch:
                 self._warn()
 
     def finished(self, trial: Trial) -> None:
-        """Count a trial that ran to its end."""
-        if self._unseen and trial.last_result:
+        """Count a trial that had its chance: a scheduler may stop one before a late metric."""
+        cut_short = trial.ending is Ending.SCHEDULER and not self._unseen & self._scheduling
+        if self._unseen and trial.last_result and not cut_short:
             self._example |= flatten(trial.last_result)
             self._trials += 1
             self._warn()

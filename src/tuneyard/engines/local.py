@@ -10,7 +10,10 @@ from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant
 from tuneyard.node import gpus, hardware
 from tuneyard.node.agent import Agent
 from tuneyard.node.messages import FromAgent, ToAgent
+from tuneyard.node.monitor import Machine
 from tuneyard.worker.program import Program
+
+_NODE = "local"
 
 
 @dataclass
@@ -23,6 +26,7 @@ class LocalEngine:
     custom: Mapping[str, float] = field(default_factory=dict)
     preload: bool = True
     _agent: Agent | None = field(default=None, init=False)
+    _machine: Machine = field(init=False)
 
     def grants(self) -> list[Grant]:
         if sys.platform != "linux":
@@ -36,9 +40,10 @@ class LocalEngine:
             **self.custom,
         }
         cards = gpus.discover(self.gpus)
+        self._machine = Machine(_NODE, int(amounts[MEMORY]), {card.id: card.uuid for card in cards})
         return [
             Grant(
-                node="local",
+                node=_NODE,
                 amounts={name: to_units(name, amount) for name, amount in amounts.items()},
                 gpus={card.id: WHOLE for card in cards},
                 exclusive=frozenset(card.id for card in cards if card.exclusive),
@@ -46,7 +51,7 @@ class LocalEngine:
         ]
 
     def start(self, program: Program) -> None:
-        self._agent = Agent(program, self.preload)
+        self._agent = Agent(program, self._machine, self.preload)
 
     def send(self, message: ToAgent) -> None:
         if self._agent:

@@ -1,59 +1,73 @@
 """Runs attempts on this machine, and carries messages between them and the driver."""
 
 import functools
-import math
 import os
 import signal
 import socket
 import time
-from dataclasses import dataclass
+from collections import deque
+
+from msgspec.structs import replace
 
 from tuneyard.common.channel import Channel
-from tuneyard.core.lifecycle import Outcome
-from tuneyard.node import logs
-from tuneyard.node.messages import FromAgent, Gone, Heard, Launch, Returned, Tell, ToAgent
+from tuneyard.core.lifecycle import Footprint, Outcome
+from tuneyard.core.resources import Share
+from tuneyard.node import logs, messages
+from tuneyard.node.attempt import Attempt
+from tuneyard.node.messages import FromAgent, ToAgent
+from tuneyard.node.monitor import Gauge, Machine, Monitor, oom_kills
+from tuneyard.node.suspender import Suspender, Verdict
 from tuneyard.node.switchboard import Switchboard
 from tuneyard.node.template_messages import AttemptId, Fork
 from tuneyard.node.templates import Templates
-from tuneyard.store.trial import Failure
-from tuneyard.worker.messages import Ended, FromTrial, Imported, from_trial
+from tuneyard.worker.messages import Ended, Imported, Report, TakeShare, from_trial
 from tuneyard.worker.program import Program
 
 EXIT_GRACE = 5.0
 """Seconds for `atexit` handlers and leftover threads, once the trainable itself is over."""
 
 _ROUND = 0.1
-
-
-@dataclass(slots=True)
-class _Attempt:
-    id: AttemptId
-    channel: Channel[FromTrial]
-    logs: list[str]
-    ended: Ended | None = None
-    deadline: float = math.inf
+_HELPER_POLL = 0.01
+_TERM_SPREAD = 0.5
+"""How long a TERM that is sent to every process of a job may take to reach the driver as well."""
+_MEASURING_SHARE = 0.05
+"""Of the agent's time. Reading a large process's memory takes milliseconds."""
 
 
 class Agent:
-    def __init__(self, program: Program, preload: bool) -> None:
+    def __init__(self, program: Program, machine: Machine, preload: bool) -> None:
         self._program = program
         self._switchboard = Switchboard()
-        self._templates = Templates(program, preload, self._switchboard, self._gone)
-        self._attempts: dict[AttemptId, _Attempt] = {}
+        self._templates = Templates(program, preload, self._switchboard, self._forked, self._gone)
+        self._monitor = Monitor(machine, program.books_memory)
+        self._suspender = Suspender(program.path)
+        self._attempts: dict[AttemptId, Attempt] = {}
         self._outbox: list[FromAgent] = []
-        self._next_round = 0.0
+        self._held_back: deque[tuple[float, FromAgent]] = deque()
+        self._foreign = Share(machine.name)
+        self._next_round = self._next_measuring = 0.0
 
     def handle(self, message: ToAgent) -> None:
-        match message:
-            case Launch():
-                self._launch(message)
-            case Tell() if attempt := self._attempts.get((message.trial, message.attempt)):
-                self._switchboard.send(attempt.channel, message.message)
-                if message.kill_after is not None:
-                    attempt.deadline = min(attempt.deadline, time.monotonic() + message.kill_after)
+        if isinstance(message, messages.Launch):
+            self._launch(message)
+        elif attempt := self._attempts.get((message.trial, message.attempt)):
+            match message:
+                case messages.Tell(message=told, kill_after=grace):
+                    self._switchboard.send(attempt.channel, told)
+                    if grace is not None:
+                        attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
+                case messages.Reshare(share=share, message=told):
+                    attempt.gauge.share, attempt.resharing = share, True
+                    self._switchboard.send(attempt.channel, self._with_caps(attempt, told))
+                case messages.Examine(action="measure"):
+                    self._measure(attempt)
+                case messages.Examine(action=action):
+                    self._move(attempt, action)
 
     def poll(self, timeout: float) -> list[FromAgent]:
-        self._switchboard.wait(min(timeout, _ROUND))
+        patience = 0 if self._outbox else _HELPER_POLL if self._suspender.busy else _ROUND
+        self._switchboard.wait(min(timeout, patience))
+        self._suspender.poll()
         if (now := time.monotonic()) >= self._next_round:
             self._next_round = now + _ROUND
             self._make_round(now)
@@ -62,77 +76,130 @@ class Agent:
     def close(self) -> list[FromAgent]:
         """Kill what still runs. The messages say how each of those attempts ended."""
         self._templates.close()
-        for attempt in self._attempts.values():
-            self._outbox.append(self._verdict(attempt, -signal.SIGKILL))
+        self._suspender.close()
+        self._monitor.close()
+        self._outbox += (message for _, message in self._held_back)
+        self._outbox += (attempt.verdict(-signal.SIGKILL) for attempt in self._attempts.values())
         self._attempts.clear()
         self._switchboard.close()
         return self._take_outbox()
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: messages.Launch) -> None:
         ours, theirs = socket.socketpair()
-        folder = launch.assignment.folder
-        attempt = _Attempt(
+        assignment = launch.assignment
+        attempt = Attempt(
             (launch.trial, launch.attempt),
             Channel(ours, from_trial),
-            [os.path.join(folder, name) for name in dict.fromkeys(self._program.logs)],
+            [os.path.join(assignment.folder, name) for name in dict.fromkeys(self._program.logs)],
+            Gauge(launch.share, assignment.measured),
+            oom_kills() if assignment.measured else 0,
         )
         self._attempts[attempt.id] = attempt
         self._switchboard.add(attempt.channel, functools.partial(self._hear, attempt))
-        self._switchboard.send(attempt.channel, launch.assignment)
+        assignment = replace(assignment, share=self._with_caps(attempt, assignment.share))
+        self._switchboard.send(attempt.channel, assignment)
         self._templates.fork(Fork(attempt.id), launch.share, theirs)
 
-    def _hear(self, attempt: _Attempt) -> None:
+    def _with_caps(self, attempt: Attempt, message: TakeShare) -> TakeShare:
+        return replace(message, caps=self._monitor.caps(attempt.gauge))
+
+    def _forked(self, attempt_id: AttemptId, pid: int) -> None:
+        self._attempts[attempt_id].gauge.pid = pid
+
+    def _hear(self, attempt: Attempt) -> None:
         for message in attempt.channel.receive():
+            if isinstance(message, Report | Ended) and message.usage:
+                self._monitor.hear(attempt.gauge, message.usage)
             match message:
                 case Imported():
-                    self._templates.learn(message.modules)
+                    self._templates.learn(message)
                 case Ended():
                     attempt.ended = message
                     attempt.deadline = time.monotonic() + EXIT_GRACE
                     if message.outcome is Outcome.RETURNED:
-                        self._outbox.append(Returned(*attempt.id))
+                        self._outbox.append(messages.Returned(*attempt.id))
                 case _:
-                    self._outbox.append(Heard(*attempt.id, message))
+                    if attempt.resharing:
+                        # Before its old share is given away, count what it has not let go of.
+                        attempt.resharing = False
+                        self._count_foreign()
+                    self._outbox.append(
+                        messages.Heard(*attempt.id, message, {**attempt.gauge.peaks})
+                    )
         if attempt.channel.ended:
             self._switchboard.remove(attempt.channel)
 
     def _gone(self, attempt_id: AttemptId, code: int | None) -> None:
         attempt = self._attempts.pop(attempt_id)
+        attempt.gauge.pid = None
         self._hear(attempt)  # Its last words may still be in the socket.
         self._switchboard.remove(attempt.channel)
-        self._outbox.append(self._verdict(attempt, code))
+        if attempt.gauge.share.gpus:
+            self._count_foreign()
+        if attempt.was_terminated(code):
+            self._held_back.append((time.monotonic() + _TERM_SPREAD, attempt.verdict(code)))
+        else:
+            self._outbox.append(attempt.verdict(code))
         for log in attempt.logs:
             logs.rotate(log)
 
-    def _verdict(self, attempt: _Attempt, code: int | None) -> Gone:
-        if attempt.ended:
-            return Gone(*attempt.id, attempt.ended.outcome, attempt.ended.failure)
-        if code == 0:
-            return Gone(*attempt.id, Outcome.RETURNED)
-        summary = f"The trial's process {_fate(code)}."
-        output = logs.tail(attempt.logs[-1], 4000).decode(errors="replace")
-        details = f"{summary} Its log ends:\n{output}" if output else summary
-        return Gone(*attempt.id, Outcome.DIED, Failure(summary, details))
+    def _measure(self, attempt: Attempt) -> None:
+        footprint, attempt.gpu_holder = self._monitor.footprint(attempt.gauge)
+
+        def probed(verdict: Verdict) -> None:
+            self._examined(attempt, replace(footprint, can_suspend=verdict.worked), verdict)
+
+        if footprint.gpu and attempt.gpu_holder:
+            attempt.gauge.on_gpu = footprint.gpu
+            self._suspender.probe(next(iter(attempt.gauge.share.gpus)), probed)
+        else:
+            self._examined(attempt, footprint, Verdict(worked=True))
+
+    def _move(self, attempt: Attempt, action: str) -> None:
+        gauge = attempt.gauge
+
+        def moved(verdict: Verdict) -> None:
+            if not verdict.harmless:
+                attempt.broken = f"Could not {action} its GPU memory: {verdict.cause}."
+                attempt.deadline = self._next_round = 0
+                return
+            gauge.suspended = verdict.worked and action == "suspend"
+            host = self._monitor.footprint(gauge)[0].host
+            self._count_foreign()
+            footprint = Footprint(host, gauge.on_gpu, verdict.worked, gauge.suspended)
+            self._examined(attempt, footprint, verdict)
+
+        assert attempt.gpu_holder
+        self._suspender.move(action, next(iter(gauge.share.gpus)), attempt.gpu_holder, moved)
+
+    def _examined(self, attempt: Attempt, footprint: Footprint, verdict: Verdict) -> None:
+        if not verdict.worked:
+            text = f"Paused trials cannot be suspended on the GPU: {verdict.cause}."
+            self._outbox.append(messages.Notice(f"{text} They will use their checkpoints instead."))
+        self._outbox.append(messages.Examined(*attempt.id, footprint))
 
     def _make_round(self, now: float) -> None:
+        while self._held_back and self._held_back[0][0] <= now:
+            self._outbox.append(self._held_back.popleft()[1])
         for attempt in self._attempts.values():
             if now >= attempt.deadline:
                 self._templates.kill(attempt.id)
                 attempt.deadline = now + 1
             for log in attempt.logs:
                 logs.rotate(log)
+        if now >= self._next_measuring:
+            for attempt in self._attempts.values():
+                if attempt.gauge.measured:
+                    self._monitor.sample(attempt.gauge)
+            self._count_foreign()
+            self._next_measuring = now + (time.monotonic() - now) / _MEASURING_SHARE
+
+    def _count_foreign(self) -> None:
+        foreign = self._monitor.foreign(attempt.gauge for attempt in self._attempts.values())
+        if foreign != self._foreign:
+            self._foreign = foreign
+            self._outbox.append(messages.Foreign(foreign))
 
     def _take_outbox(self) -> list[FromAgent]:
         outbox, self._outbox = self._outbox, []
         return outbox
-
-
-def _fate(code: int | None) -> str:
-    if code is None:
-        return "was killed, because the template that it was forked from died"
-    if code > 0:
-        return f"exited with status {code}"
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL, which is also what the system sends when memory runs out"
-    names = {known.value: known.name for known in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"

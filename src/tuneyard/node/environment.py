@@ -21,7 +21,7 @@ def for_share(share: Share, inherited: Mapping[str, str]) -> dict[str, str]:
     if share.gpus:
         # The usual check initialises CUDA, after which a process cannot be forked.
         defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    if any(amount < WHOLE for amount in share.gpus.values()):
+        # Even on a whole card, since the share may shrink.
         defaults |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     chosen = {name: inherited.get(name) or value for name, value in defaults.items()}
     return chosen | {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)}

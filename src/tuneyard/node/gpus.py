@@ -11,6 +11,8 @@ import pynvml
 
 from tuneyard.common.errors import TuneError
 
+_MAX_SLACK = 2_000_000_000
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -112,3 +114,33 @@ def _describe(handle: Any) -> Gpu:
     with contextlib.suppress(pynvml.NVMLError):
         mode = pynvml.nvmlDeviceGetComputeMode(handle)
     return Gpu(uuid, uuid, exclusive=mode != pynvml.NVML_COMPUTEMODE_DEFAULT)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A card's memory, in bytes."""
+
+    total: int
+    used: int
+    by_process: dict[int, int]
+    """May be incomplete: in a container NVML can give the host's pids, or no amounts."""
+
+    @property
+    def slack(self) -> int:
+        """The driver and a desktop hold some memory on a card that counts as free."""
+        return min(_MAX_SLACK, self.total // 10)
+
+
+def read(uuid: str) -> Reading | None:
+    """Call inside `nvml()`. None if the card cannot be read."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError:
+        return None
+    by_process = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
+            if process.pid and process.usedGpuMemory:
+                by_process[process.pid] = process.usedGpuMemory
+    return Reading(memory.total, memory.used, by_process)

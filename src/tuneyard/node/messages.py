@@ -1,9 +1,19 @@
 """What a driver and an agent say to each other."""
 
-from tuneyard.core.lifecycle import Outcome
+from typing import Literal
+
+from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.store.trial import Failure
-from tuneyard.worker.messages import Assignment, DiskFull, Message, Report, ToTrial
+from tuneyard.worker.messages import (
+    Assignment,
+    DiskFull,
+    DiskWanted,
+    Message,
+    Report,
+    TakeShare,
+    ToTrial,
+)
 
 
 class About(Message, frozen=True):
@@ -21,8 +31,37 @@ class Tell(About, frozen=True):
     kill_after: float | None = None
 
 
+class Reshare(About, frozen=True):
+    share: Share
+    message: TakeShare
+
+
+class Examine(About, frozen=True):
+    """Find a waiting attempt's footprint, after moving its GPU memory if so asked."""
+
+    action: Literal["measure", "suspend", "restore"]
+
+
+class Examined(About, frozen=True):
+    footprint: Footprint
+
+
 class Heard(About, frozen=True):
-    message: Report | DiskFull
+    message: Report | DiskWanted | DiskFull
+    peaks: dict[str, int] = {}
+    """The most that a measured attempt has used of each resource, in the core's units."""
+
+
+class Foreign(Message, frozen=True):
+    """The memory that other programs hold on the agent's node."""
+
+    share: Share
+
+
+class Notice(Message, frozen=True):
+    """Something for the user to hear, once."""
+
+    text: str
 
 
 class Returned(About, frozen=True):
@@ -34,7 +73,9 @@ class Gone(About, frozen=True):
 
     outcome: Outcome
     failure: Failure | None = None
+    peaks: dict[str, int] = {}
+    ran_out_of: str | None = None
 
 
-ToAgent = Launch | Tell
-FromAgent = Heard | Returned | Gone
+ToAgent = Launch | Tell | Reshare | Examine
+FromAgent = Heard | Examined | Returned | Gone | Foreign | Notice

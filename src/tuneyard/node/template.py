@@ -109,7 +109,9 @@ class Template:
                 os._exit(0)
             os.waitpid(probe, 0)
         strangers = set(tree.children()) - self._attempts.keys()
-        return not (_threads() or _uses_gpu() or any(map(_in_our_session, strangers)))
+        return not (
+            _threads() or tree.uses_cuda(os.getpid()) or any(map(_in_our_session, strangers))
+        )
 
     def _fork(self, order: Fork, fd: int) -> None:
         with socket.socket(fileno=fd) as connection:
@@ -157,15 +159,6 @@ def _threads() -> list[str]:
             with contextlib.suppress(OSError):
                 names.append(Path(f"/proc/self/task/{task}/comm").read_text().strip())
     return [name for name in names if name not in _FORK_SAFE_THREADS]
-
-
-def _uses_gpu() -> bool:
-    """Whether CUDA is initialised. NVML, which is safe to fork, does not open this device."""
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{fd}") == "/dev/nvidia-uvm":
-                return True
-    return False
 
 
 def _in_our_session(pid: int) -> bool:

@@ -27,11 +27,12 @@ from tuneyard.node.template_messages import (
     Spoiled,
     from_template,
 )
+from tuneyard.worker.messages import Imported
 from tuneyard.worker.program import Program
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tuneyard.node import warden; warden.main()"
 _MAX_IDLE = 4
-_MAX_BANS = 3
+_MAX_SPOILINGS = 3
 
 
 @dataclass(eq=False)
@@ -59,21 +60,24 @@ class Templates:
         program: Program,
         preload: bool,
         switchboard: Switchboard,
+        on_forked: Callable[[AttemptId, int], None],
         on_gone: Callable[[AttemptId, int | None], None],
     ) -> None:
-        self.pids: dict[AttemptId, int] = {}
         self._program = program
         self._preload = preload
         self._switchboard = switchboard
+        self._on_forked = on_forked
         self._on_gone = on_gone
         self._log = os.path.join(os.path.dirname(program.payload), "agent.log")
         self._environment = {**os.environ, "TUNE_ORIG_WORKING_DIR": program.launch_folder}
         self._libraries = dict.fromkeys(program.libraries)
         self._banned: set[str] = set()
+        self._spoilings = 0
         self._templates: list[_Template] = []
 
-    def learn(self, modules: list[str]) -> None:
-        self._libraries.update(dict.fromkeys(modules))
+    def learn(self, imported: Imported) -> None:
+        self._libraries.update(dict.fromkeys(imported.modules))
+        self._banned.update(imported.unsafe)
 
     def fork(self, order: Fork, share: Share, connection: socket.socket) -> None:
         self._fork(order, for_share(share, self._environment), connection)
@@ -142,12 +146,13 @@ class Templates:
                 case Forked(attempt, pid):
                     template.unforked.pop(attempt)[1].close()
                     template.forked.add(attempt)
-                    self.pids[attempt] = pid
+                    self._on_forked(attempt, pid)
                 case Reaped(attempt, code):
                     self._gone(template, attempt, code)
                 case Spoiled(module):
                     self._banned.add(module.partition(".")[0])
-                    self._preload &= len(self._banned) <= _MAX_BANS
+                    self._spoilings += 1
+                    self._preload &= self._spoilings <= _MAX_SPOILINGS
                     self._retire(template)
         if template.channel.ended:
             self._bury(template)
@@ -156,7 +161,6 @@ class Templates:
 
     def _gone(self, template: _Template, attempt: AttemptId, code: int | None) -> None:
         template.forked.remove(attempt)
-        del self.pids[attempt]
         self._on_gone(attempt, code)
 
     def _retire(self, template: _Template) -> None:

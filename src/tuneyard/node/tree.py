@@ -14,6 +14,8 @@ from collections.abc import Container
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -25,15 +27,37 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def children() -> list[int]:
-    pid = os.getpid()
-    try:
-        with open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as listing:
-            return [int(child) for child in listing.read().split()]
-    except FileNotFoundError:  # Not every kernel is built with that file.
+def children(pid: int | None = None) -> list[int]:
+    pid = pid or os.getpid()
+    if not _KERNEL_LISTS_CHILDREN:
         import psutil
 
-        return [child.pid for child in psutil.Process().children()]
+        with contextlib.suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children()]
+    found: list[int] = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing:
+                found += map(int, listing.read().split())
+    return found
+
+
+def family(pid: int) -> list[int]:
+    """A process and all of its descendants."""
+    found = [pid]
+    for parent in found:
+        found += children(parent)
+    return found
+
+
+def uses_cuda(pid: int) -> bool:
+    """Whether a process has initialised CUDA. NVML, which is harmless, opens other devices."""
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{fd}") == "/dev/nvidia-uvm":
+                    return True
+    return False
 
 
 def kill_children(but: Container[int] = ()) -> list[int]:

@@ -3,20 +3,45 @@
 from typing import Any, ClassVar, Protocol
 
 from tuneyard.common.errors import check_mode
-from tuneyard.common.nested import DEFAULT_METRIC, Metrics, merit, number
+from tuneyard.common.nested import DEFAULT_METRIC, Config, Metrics, merit, number
 from tuneyard.common.state import Stateful
 from tuneyard.store.trial import Trial
 
 
 class Controller(Protocol):
-    """The running experiment, as a scheduler sees it."""
+    """The running experiment, as a scheduler sees it.
+
+    What a scheduler asks for takes effect when its own call has returned.
+    """
+
+    spent: bool
+    """Every trial that there will be has been made."""
+    stalled: bool
+    """Nothing runs and no new trial can start, so only the scheduler can move things on."""
 
     def get_trials(self) -> list[Trial]: ...
 
     def get_live_trials(self) -> list[Trial]:
         """Those that have not finished."""
 
+    def capacity(self) -> dict[str, float]:
+        """The total of each resource, as in `{"CPU": 8.0, "GPU": 2.0}`."""
+
     def stop_trial(self, trial: Trial) -> None: ...
+
+    def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
+        """Pause it at its next report. It keeps running if every way to pause would lose work."""
+
+    def resume_trial(self, trial: Trial) -> None: ...
+
+    def save_trial(self, trial: Trial) -> None:
+        """Have a class save a checkpoint. A function sees `should_checkpoint()` turn true."""
+
+    def clone_trial(self, trial: Trial, donor: Trial, config: Config) -> bool:
+        """Restart it from the donor's checkpoint with this config, if there is one to load."""
+
+    def report_rung(self, trial: Trial, budget: float, result: Metrics) -> None:
+        """Pass the searcher a result that compares with all others of the same budget."""
 
 
 class TrialScheduler(Stateful):
@@ -26,7 +51,10 @@ class TrialScheduler(Stateful):
     """
 
     CONTINUE: ClassVar[str] = "CONTINUE"
+    PAUSE: ClassVar[str] = "PAUSE"
     STOP: ClassVar[str] = "STOP"
+    NOOP: ClassVar[str] = "NOOP"
+    """As CONTINUE: neither undoes what the scheduler has asked of the controller."""
 
     _metric: str | None = None
     _mode: str | None = None
@@ -55,12 +83,17 @@ class TrialScheduler(Stateful):
     def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
         """The trial was stopped while it was not running."""
 
+    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+        """A paused trial that may run again. It is asked until it names no more."""
+        live = tune_controller.get_live_trials()
+        return next((trial for trial in live if trial.status == Trial.PAUSED), None)
+
     def debug_string(self) -> str:
         return type(self).__name__
 
     def _needed_keys(self) -> list[str]:
         """The keys that it cannot work without, so that a misspelt one can be reported."""
-        return [self.metric] if self.metric else []
+        return []
 
 
 class FIFOScheduler(TrialScheduler):
@@ -84,6 +117,9 @@ class RankingScheduler(TrialScheduler):
         self._metric = self._metric or DEFAULT_METRIC
         return True
 
+    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+        return None
+
     def _time(self, result: Metrics) -> float | None:
         return number(result.get(self._time_attr))
 
@@ -92,4 +128,4 @@ class RankingScheduler(TrialScheduler):
         return None if value is None else merit(value, self._mode)
 
     def _needed_keys(self) -> list[str]:
-        return [*super()._needed_keys(), self._time_attr]
+        return [self._metric or DEFAULT_METRIC, self._time_attr]

@@ -1,6 +1,7 @@
 """Model-based search, by Optuna."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -58,7 +59,8 @@ class OptunaSearch(Searcher):
         self._history: Table[int, FrozenTrial] = Table()
         self._numbers: dict[str, int] = {}
         self._asked: dict[str, optuna.Trial] = {}
-        self._primed = False
+        self._failed: Table[str, int] = Table()
+        self._primed = self._exhausted = False
         self._points_used = 0
 
     @property
@@ -96,7 +98,9 @@ class OptunaSearch(Searcher):
             self._parameters(point)
         return True
 
-    def suggest(self, trial_id: str) -> Config:
+    def suggest(self, trial_id: str) -> Config | str:
+        if self._exhausted:
+            return Searcher.FINISHED
         self._prime()
         if not self._rewards and self._points_used < len(self._points):
             self.study.enqueue_trial(self._parameters(self._points[self._points_used]))
@@ -118,15 +122,19 @@ class OptunaSearch(Searcher):
         self, trial_id: str, result: Metrics | None = None, error: bool = False
     ) -> None:
         self._asked.pop(trial_id, None)
-        if (asked := self._numbers.pop(trial_id, None)) is None:
-            return
         reported = [number((result or {}).get(metric)) for metric in as_list(self._metric)]
         values = [value for value in reported if value is not None and not math.isnan(value)]
         scored = not error and len(values) == len(reported)
-        state = TrialState.COMPLETE if scored else TrialState.FAIL
-        with _quiet():
-            self._history[asked] = self.study.tell(
-                asked, values if scored else None, state, skip_if_finished=True
+        if (asked := self._numbers.pop(trial_id, None)) is not None:
+            self._tell(asked, values if scored else None)
+            if error:
+                self._failed[trial_id] = asked
+        elif scored and trial_id in self._failed:  # A restore has given it another chance.
+            failed = self._history[self._failed.pop(trial_id)]
+            self._add(
+                optuna.trial.create_trial(
+                    params=failed.params, distributions=failed.distributions, values=values
+                )
             )
 
     def add_evaluated_point(self, parameters: Config, value: float | Sequence[float]) -> None:
@@ -139,11 +147,18 @@ class OptunaSearch(Searcher):
             distributions={name: self._space.distributions[name] for name in known},
             values=as_list(value),
         )
-        self.study.add_trial(trial)
-        self._history[len(self.study.get_trials(deepcopy=False)) - 1] = trial
+        self._add(trial)
 
     def get_state(self) -> Any:
-        kept = ("_sampler", "_history", "_numbers", "_primed", "_points_used")
+        kept = (
+            "_sampler",
+            "_history",
+            "_numbers",
+            "_failed",
+            "_primed",
+            "_exhausted",
+            "_points_used",
+        )
         return {name: getattr(self, name) for name in kept}
 
     def set_state(self, state: Any) -> None:
@@ -152,8 +167,19 @@ class OptunaSearch(Searcher):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_study": None, "_asked": {}}
 
+    def _add(self, trial: FrozenTrial) -> None:
+        self.study.add_trial(trial)
+        self._history[len(self.study.get_trials(deepcopy=False)) - 1] = trial
+
+    def _tell(self, asked: int, values: list[float] | None) -> None:
+        state = TrialState.FAIL if values is None else TrialState.COMPLETE
+        # This is how a sampler says that it has tried everything. The original would raise here.
+        self.study.stop = functools.partial(setattr, self, "_exhausted", True)  # type: ignore[method-assign]
+        with quiet():
+            self._history[asked] = self.study.tell(asked, values, state, skip_if_finished=True)
+
     def _open_study(self) -> optuna.Study:
-        with _quiet():
+        with quiet():
             study = optuna.create_study(
                 storage=self._storage,
                 sampler=self._sampler,
@@ -198,7 +224,7 @@ def _record(trial: optuna.Trial, state: TrialState) -> FrozenTrial:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Optuna logs each trial and study, which our own progress output already covers."""
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))

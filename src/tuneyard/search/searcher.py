@@ -55,6 +55,15 @@ class Searcher(Stateful):
     ) -> None:
         pass
 
+    def on_rung(self, trial_id: str, budget: float, result: Metrics) -> None:
+        """A result that HyperBand compares with all others of the same budget."""
+
+    def on_pause(self, trial_id: str) -> None:
+        pass
+
+    def on_unpause(self, trial_id: str) -> None:
+        pass
+
     def set_max_concurrency(self, max_concurrent: int) -> bool:
         """Return True to take over from a `ConcurrencyLimiter` the job of keeping to its limit."""
         return False
@@ -65,7 +74,7 @@ class Searcher(Stateful):
 
 
 class ConcurrencyLimiter(Searcher):
-    """Has at most `max_concurrent` suggestions out at once.
+    """Has at most `max_concurrent` suggestions out at once. Paused trials do not count.
 
     With `batch`, the next ones wait until all of a full batch have completed.
     """
@@ -114,6 +123,17 @@ class ConcurrencyLimiter(Searcher):
     ) -> None:
         self.live_trials.discard(trial_id)
         self.searcher.on_trial_complete(trial_id, result=result, error=error)
+
+    def on_rung(self, trial_id: str, budget: float, result: Metrics) -> None:
+        self.searcher.on_rung(trial_id, budget, result)
+
+    def on_pause(self, trial_id: str) -> None:
+        self.live_trials.discard(trial_id)
+        self.searcher.on_pause(trial_id)
+
+    def on_unpause(self, trial_id: str) -> None:
+        self.live_trials.add(trial_id)
+        self.searcher.on_unpause(trial_id)
 
     def get_state(self) -> Any:
         return {**vars(self), "searcher": capture(self.searcher)}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Any
 
 STAGING_PREFIX = ".staging-"
 PUBLISHED_PREFIX = "checkpoint_"
+CLASH_SUFFIX = "_saved"
+"""Marks our copy, where the trial itself writes folders that are named like ours."""
 _METADATA = ".metadata.json"
 
 
@@ -77,27 +80,51 @@ def local_path(path: str | os.PathLike[str], filesystem: object = None) -> str:
 
 def stage(checkpoint: Checkpoint, staging: Path) -> None:
     """Copy a checkpoint to a hidden folder beside the trial's published ones."""
-
     # Not shutil.copytree, which goes on past a full disk and then hides the error number.
-    def copy(source: Path, target: Path) -> None:
-        # The source may be the trial's own folder, which holds the target and its elders.
-        own = source.samefile(staging.parent)
-        target.mkdir(exist_ok=True)
-        for path in source.iterdir():
-            if own and (path.name.startswith(STAGING_PREFIX) or is_published(path.name)):
-                continue
-            if path.is_dir():
-                copy(path, target / path.name)
-            else:
-                shutil.copy(path, target / path.name)
+    for path in _contents(checkpoint, staging):
+        target = staging / path.relative_to(checkpoint.path)
+        if path.is_dir():
+            target.mkdir()
+        else:
+            shutil.copy(path, target)
 
-    with checkpoint.as_directory() as folder:
-        copy(Path(folder), staging)
+
+def size_to_stage(checkpoint: Checkpoint, staging: Path) -> int:
+    return sum(path.stat().st_size for path in _contents(checkpoint, staging) if path.is_file())
+
+
+def _contents(checkpoint: Checkpoint, staging: Path) -> Iterator[Path]:
+    def walk(folder: Path) -> Iterator[Path]:
+        # The source may be the trial's own folder, which holds the target and its elders.
+        own = folder.samefile(staging.parent)
+        for path in folder.iterdir():
+            if not (own and (path.name.startswith(STAGING_PREFIX) or is_published(path.name))):
+                yield path
+                if path.is_dir():
+                    yield from walk(path)
+
+    with checkpoint.as_directory() as source:
+        return walk(Path(source))
+
+
+def published_name(number: int) -> str:
+    return f"{PUBLISHED_PREFIX}{number:06d}"
 
 
 def is_published(name: str) -> bool:
-    digits = name.removeprefix(PUBLISHED_PREFIX)
-    return digits != name and digits.isdigit() and len(digits) >= 6
+    return bool(re.fullmatch(rf"{PUBLISHED_PREFIX}\d{{6,}}({CLASH_SUFFIX})*", name))
+
+
+def link_tree(source: str, target: str) -> None:
+    """Copy a published checkpoint, which never changes, by hard links where the disk has them."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:
+            shutil.copy(file, copy)
+
+    shutil.copytree(source, target, copy_function=link)
 
 
 def folder_size(folder: str | Path) -> int:

@@ -14,11 +14,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+import msgspec
+
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.notices import Notices
 from tuneyard.store import database, files, journal
-from tuneyard.store.checkpoint import STAGING_PREFIX, is_published
+from tuneyard.store.checkpoint import (
+    CLASH_SUFFIX,
+    STAGING_PREFIX,
+    is_published,
+    link_tree,
+    published_name,
+)
 from tuneyard.store.journal import Journal
 from tuneyard.store.lock import DriverLock
 from tuneyard.store.trial import Failure, Progress, StoredCheckpoint, Trial
@@ -80,6 +88,13 @@ class Experiment:
             self._connection.execute("PRAGMA journal_mode = WAL")
             self.trials = self.journal.trials()
             self._undo = undo.pop_all()
+        self.edits: set[tuple[int, str]] = set()
+        for trial in self.trials:
+            trial.edits = self.edits
+        self.checkpoint_holders = {trial: None for trial in self.trials if trial.checkpoints}
+        self.checkpoint_bytes = sum(
+            stored.size for trial in self.trials for stored in trial.checkpoints.values()
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +115,11 @@ class Experiment:
         """Have the next commit save the trial's attributes."""
         self._dirty[trial.number] = trial
 
+    def add(self, trial: Trial) -> None:
+        """Call `save_config` too, once its scheduler has seen it."""
+        trial.edits = self.edits
+        self.trials.append(trial)
+
     @_writes
     def commit(self) -> None:
         for trial in self._dirty.values():
@@ -117,9 +137,8 @@ class Experiment:
             self._spare_due = now + max(_SPARE_INTERVAL, 100 * (time.monotonic() - now))
 
     @_writes
-    def add(self, trial: Trial) -> None:
+    def save_config(self, trial: Trial) -> None:
         self.journal.put_config(trial)
-        self.trials.append(trial)
         self.touch(trial)
 
     @_writes
@@ -128,12 +147,15 @@ class Experiment:
         self.touch(trial)
 
     @_writes
-    def begin_attempt(self, trial: Trial) -> None:
-        files.write_params(trial)
-        self._open_files[trial.number] = files.ResultFiles(trial)
+    def open_files(self, trial: Trial) -> files.ResultFiles:
+        """Make the trial's folder ready for results."""
+        if trial.number not in self._open_files:
+            files.write_params(trial)
+            self._open_files[trial.number] = files.ResultFiles(trial)
+        return self._open_files[trial.number]
 
     @_writes
-    def end_attempt(self, trial: Trial) -> None:
+    def close_files(self, trial: Trial) -> None:
         if open_files := self._open_files.pop(trial.number, None):
             open_files.close()
             if open_files.stale:
@@ -142,12 +164,12 @@ class Experiment:
     @_writes
     def add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
         """Add to the trial's history. A step that is run again takes the place of the old one."""
-        open_files = self._open_files[trial.number]
+        open_files = self.open_files(trial)
         if step <= trial.steps:
             self.journal.supersede(trial, step, step)
             open_files.stale = True
         else:
-            open_files.append(metrics)
+            open_files.append(step, metrics)
         self.journal.add_result(trial, step, metrics)
         trial.step, trial.steps = step, max(step, trial.steps)
         trial.set_last_result(metrics)
@@ -174,21 +196,36 @@ class Experiment:
 
         Only the driver publishes, so an attempt that outlived its driver can replace nothing.
         """
-        stored = StoredCheckpoint(trial.next_checkpoint, size, progress, result)
-        while os.path.lexists(os.path.join(trial.path, stored.name)):
-            stored = StoredCheckpoint(stored.number + 1, size, progress, result)
+        name = published_name(trial.next_checkpoint)
+        while os.path.lexists(os.path.join(trial.path, name)):
+            name += CLASH_SUFFIX
+        stored = StoredCheckpoint(trial.next_checkpoint, name, size, progress, result)
         os.rename(os.path.join(trial.path, staged), os.path.join(trial.path, stored.name))
         result["checkpoint_dir_name"] = stored.name
         self.journal.add_checkpoint(trial, stored)
         trial.checkpoints[stored.number] = stored
         trial.resume_from, trial.next_checkpoint = stored.number, stored.number + 1
+        self.checkpoint_bytes += size
+        self.checkpoint_holders[trial] = None
         self.touch(trial)
         return stored
+
+    @_writes
+    def copy_checkpoint(self, trial: Trial, donor: Trial, source: StoredCheckpoint) -> None:
+        """Give a trial its own copy of another's checkpoint, which the donor may then drop."""
+        staged = f"{STAGING_PREFIX}clone"
+        os.makedirs(trial.path, exist_ok=True)
+        link_tree(os.path.join(donor.path, source.name), os.path.join(trial.path, staged))
+        progress = msgspec.structs.replace(source.progress, step=trial.steps)
+        self.publish(trial, staged, source.size, progress, dict(source.result))
 
     @_writes
     def drop(self, trial: Trial, stored: StoredCheckpoint) -> None:
         self.journal.drop_checkpoint(trial, stored.number)
         del trial.checkpoints[stored.number]
+        self.checkpoint_bytes -= stored.size
+        if not trial.checkpoints:
+            del self.checkpoint_holders[trial]
         if trial.resume_from == stored.number:
             trial.resume_from = max(trial.checkpoints, default=None)
         self._discard(trial, stored.name)
@@ -204,7 +241,6 @@ class Experiment:
     @_writes
     def repair(self, trial: Trial) -> None:
         """Make a trial's folder and the journal agree again after a crash."""
-        files.write_params(trial)
         self.discard_staged(trial)
         self._rebuild(trial)
         present = set(filter(is_published, os.listdir(trial.path)))
@@ -215,13 +251,9 @@ class Experiment:
                 )
                 self.drop(trial, stored)
         # A crash between a rename and its commit leaves exactly this one unknown to the journal.
-        orphan = StoredCheckpoint(trial.next_checkpoint, 0, Progress(), {}).name
-        if orphan in present:
+        orphan = published_name(trial.next_checkpoint)
+        if orphan in present and not any(name.endswith(CLASH_SUFFIX) for name in present):
             self._discard(trial, orphan)
-
-    def history(self, trial: Trial) -> list[Metrics]:
-        with self.explained():
-            return list(self.journal.results(trial))
 
     def _discard(self, trial: Trial, name: str) -> None:
         self.journal.add_litter(os.path.join(trial.path, name))

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import json
 import os
 import reprlib
@@ -23,39 +24,68 @@ _MAX_CONFIG_VALUE = 10_000
 
 
 class ResultFiles:
-    """Appends a running attempt's results to `result.json` and `progress.csv`."""
+    """Appends a running trial's results to `result.json` and `progress.csv`."""
 
     def __init__(self, trial: Trial) -> None:
         self.stale = False
         """A result could not simply be appended, so the files need rebuilding."""
-        self._config = _readable(trial.config)
+        self._trial = trial
+        self._configs = _Configs(trial)
         self._json = _open(trial.path, RESULTS_FILE, "a")
-        self._csv = _open(trial.path, PROGRESS_FILE, "a+")
-        self._csv.seek(0)
-        self._columns = dict.fromkeys(next(csv.reader(self._csv), ()))
-        self._csv.seek(0, os.SEEK_END)
-        self._writer = csv.writer(self._csv)
+        self._csv = _open(trial.path, PROGRESS_FILE, "a")
+        self._sizes = {RESULTS_FILE: self._json.tell(), PROGRESS_FILE: self._csv.tell()}
+        self._columns: dict[str, None] = {}
+        if self._sizes[PROGRESS_FILE]:
+            with _open(trial.path, PROGRESS_FILE, "r") as file:
+                self._columns = dict.fromkeys(next(csv.reader(file)))
 
-    def append(self, metrics: Metrics) -> None:
+    def append(self, step: int, metrics: Metrics) -> None:
         flat = flatten(metrics)
+        rows = io.StringIO()
         if not self._columns:
             self._columns = dict.fromkeys(flat)
-            self._writer.writerow(map(_cell, flat))
+            csv.writer(rows).writerow(map(_cell, flat))
         self.stale |= not flat.keys() <= self._columns.keys()
-        self._writer.writerow([_cell(flat.get(column)) for column in self._columns])
-        self._json.write(_line(metrics, self._config))
-        self._csv.flush()
-        self._json.flush()
+        csv.writer(rows).writerow([_cell(flat.get(column)) for column in self._columns])
+        for name, file, text in (
+            (PROGRESS_FILE, self._csv, rows.getvalue()),
+            (RESULTS_FILE, self._json, self._configs.line(step, metrics)),
+        ):
+            file.write(text)
+            file.flush()
+            self._sizes[name] += len(text.encode())
 
     def close(self) -> None:
+        """If the trial has written a file of the same name, move that aside and mark ours stale."""
         with self._json, self._csv:
             pass
+        for name, size in self._sizes.items():
+            path = os.path.join(self._trial.path, name)
+            try:
+                if os.stat(path).st_size != size:
+                    self.stale = True
+                    os.replace(path, os.path.join(self._trial.path, f"own_{name}"))
+            except FileNotFoundError:
+                self.stale = True
+
+
+class _Configs:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._config: Config | None = None
+        self._as_json: Config = {}
+
+    def line(self, step: int, metrics: Metrics) -> str:
+        """A line of `result.json`, with the config that the step was run with."""
+        if (config := self._trial.config_at(step)) is not self._config:
+            self._config, self._as_json = config, readable(config)
+        return json.dumps({"config": self._as_json, **metrics}) + "\n"
 
 
 def write_params(trial: Trial) -> None:
     os.makedirs(trial.path, exist_ok=True)
     with _open(trial.path, PARAMS_FILE, "w") as file:
-        file.write(json.dumps(_readable(trial.config), indent=2, sort_keys=True))
+        file.write(json.dumps(readable(trial.config), indent=2, sort_keys=True))
 
 
 def write_error(trial: Trial) -> None:
@@ -66,21 +96,22 @@ def write_error(trial: Trial) -> None:
             print(f"Failure {max(trial.num_failures, 1)} of {trial}\n{text}\n", file=file)
 
 
-def rebuild(trial: Trial, results: Callable[[bool], Iterable[Metrics]]) -> None:
+def rebuild(trial: Trial, results: Callable[[bool], Iterable[tuple[int, Metrics]]]) -> None:
     """Write the result files anew, given the current results or, with True, the superseded."""
-    config = _readable(trial.config)
+    write_params(trial)
+    configs = _Configs(trial)
     columns: dict[str, None] = {}
     with _replacing(trial.path, RESULTS_FILE) as file:
-        for metrics in results(False):
-            file.write(_line(metrics, config))
+        for step, metrics in results(False):
+            file.write(configs.line(step, metrics))
             columns.update(dict.fromkeys(flatten(metrics)))
     with _replacing(trial.path, PROGRESS_FILE) as file:
         writer = csv.writer(file)
         if columns:
             writer.writerow(map(_cell, columns))
-        for flat in map(flatten, results(False)):
+        for flat in (flatten(metrics) for _, metrics in results(False)):
             writer.writerow([_cell(flat.get(column)) for column in columns])
-    if superseded := [_line(metrics, config) for metrics in results(True)]:
+    if superseded := [configs.line(*result) for result in results(True)]:
         with _replacing(trial.path, SUPERSEDED_FILE) as file:
             file.writelines(superseded)
 
@@ -91,26 +122,22 @@ def read_results(folder: str) -> Iterator[Metrics]:
         yield from (json.loads(line) for line in file if line.endswith("\n"))
 
 
-def _line(metrics: Metrics, config: Config) -> str:
-    return json.dumps({"config": config, **metrics}) + "\n"
-
-
 def _cell(value: Any) -> Any:
     return spreadsheet_text(value) if type(value) is str else value
 
 
-def _readable(config: Config) -> Config:
+def readable(config: Config) -> Config:
     """A config as JSON can hold it. A bulky value is abridged, since every result repeats it."""
-    readable = {}
+    as_json = {}
     for key, value in config.items():
         try:
-            converted = _readable(value) if type(value) is dict else plain(value)
+            converted = readable(value) if type(value) is dict else plain(value)
         except LimitError:
             converted = reprlib.repr(value)
         if isinstance(converted, list | str) and len(converted) > _MAX_CONFIG_VALUE:
             converted = reprlib.repr(converted)
-        readable[str(key)] = converted
-    return readable
+        as_json[str(key)] = converted
+    return as_json
 
 
 def _open(folder: str, name: str, mode: str) -> IO[str]:

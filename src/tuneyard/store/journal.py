@@ -1,6 +1,7 @@
 """The tables of the journal. docs/architecture.md describes the format."""
 
 import os
+import pickle
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.store import database
-from tuneyard.store.trial import Failure, StoredCheckpoint, Trial
+from tuneyard.store.trial import Ending, Failure, StoredCheckpoint, Trial
 
 FILE_NAME = "journal.db"
 FORMAT = 1
@@ -50,8 +51,10 @@ class _TrialRecord(msgspec.Struct):
     attempt: int
     num_failures: int
     failure: Failure | None
-    ending: bool
-    concluded: bool
+    ending: Ending | None
+    paused: bool
+    resized: bool
+    can_resume: bool
     resume_from: int | None
     next_checkpoint: int
     folder: str
@@ -91,7 +94,8 @@ class Journal:
         self._sql("REPLACE INTO trials VALUES (?, ?)", (trial.number, msgpack.encode(record)))
 
     def put_config(self, trial: Trial) -> None:
-        pickled = pickling.pack((trial.config, trial.evaluated_params), f"the config of {trial}")
+        configs = (trial.config, trial.evaluated_params, trial.past_configs)
+        pickled = pickling.pack(configs, f"the config of {trial}")
         self._sql("REPLACE INTO configs VALUES (?, ?)", (trial.number, pickled))
 
     def add_event(self, trial: Trial, phase: str, reason: str) -> None:
@@ -108,12 +112,13 @@ class Journal:
             (trial.number, first, last),
         )
 
-    def results(self, trial: Trial, superseded: bool = False) -> Iterator[Metrics]:
+    def results(self, trial: Trial, superseded: bool = False) -> Iterator[tuple[int, Metrics]]:
         rows = self._sql(
-            "SELECT metrics FROM results WHERE trial = ? AND superseded = ? ORDER BY step, attempt",
+            "SELECT step, metrics FROM results WHERE trial = ? AND superseded = ? "
+            "ORDER BY step, attempt",
             (trial.number, superseded),
         )
-        return (msgpack.decode(metrics) for (metrics,) in rows)
+        return ((step, msgpack.decode(metrics)) for step, metrics in rows)
 
     def add_checkpoint(self, trial: Trial, stored: StoredCheckpoint) -> None:
         row = (trial.number, stored.number, msgpack.encode(stored))
@@ -157,7 +162,7 @@ class Journal:
     def _trial(self, number: int, record: bytes, pickled: bytes) -> Trial:
         fields: dict[str, Any] = msgspec.structs.asdict(msgpack.decode(record, type=_TrialRecord))
         try:
-            config, evaluated_params = pickling.unpack(pickled)
+            config, evaluated_params, past_configs = pickle.loads(pickled)
         except Exception as error:
             raise StorageError(
                 f"Cannot load the config of trial {fields['trial_id']} from {self._path}: "
@@ -167,6 +172,7 @@ class Journal:
             number=number,
             config=config,
             evaluated_params=evaluated_params,
+            past_configs=past_configs,
             path=str(self._path.parent / fields.pop("folder")),
             placement_group_factory=PlacementGroupFactory(
                 fields.pop("bundles"), fields.pop("strategy")

@@ -12,6 +12,7 @@ class Retention:
     keep: int | None = None
     attribute: str | None = None
     order: str = "max"
+    max_total_size: int | None = None
 
     def rank(self, stored: StoredCheckpoint) -> tuple[float, int]:
         """Higher is better. Unscored checkpoints come last, and the newer wins a tie."""

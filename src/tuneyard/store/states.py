@@ -5,8 +5,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import cloudpickle
-
+from tuneyard.common.pickling import NamingPickler
 from tuneyard.common.state import Stateful, Table, capture, revive
 from tuneyard.store.journal import Journal
 from tuneyard.store.trial import Trial
@@ -74,7 +73,7 @@ def _reference(kind: str, name: Any) -> NoReturn:
     raise pickle.UnpicklingError("Only the journal that holds this state can load it.")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(NamingPickler):
     def __init__(self, file: io.BytesIO, found: list[Table[Any, Any]], controller: object) -> None:
         super().__init__(file)
         self._found = found

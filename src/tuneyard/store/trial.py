@@ -3,17 +3,21 @@
 import contextlib
 import os
 import pickle
+import sys
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from tuneyard.common.errors import TrialError
-from tuneyard.common.nested import Config, Metrics
-from tuneyard.common.placement import PlacementGroupFactory
-from tuneyard.store.checkpoint import PUBLISHED_PREFIX, Checkpoint
+from tuneyard.common.nested import Config, Metrics, flatten
+from tuneyard.common.placement import PlacementGroupFactory, as_placement
+from tuneyard.store.checkpoint import Checkpoint
 
 ERROR_FILE = "error.txt"
+
+_UNTIL_RESTART = sys.maxsize
 
 
 class Progress(Struct, frozen=True):
@@ -28,13 +32,19 @@ class Progress(Struct, frozen=True):
 
 class StoredCheckpoint(Struct, frozen=True):
     number: int
+    name: str
     size: int
     progress: Progress
     result: Metrics
 
-    @property
-    def name(self) -> str:
-        return f"{PUBLISHED_PREFIX}{self.number:06d}"
+
+class Ending(StrEnum):
+    """Why a trial's work is over. Its process may remain for a while."""
+
+    RETURNED = "returned"
+    CONDITION = "condition"
+    """It met the `stop` condition, said that it was done, or ran out of the experiment's time."""
+    SCHEDULER = "scheduler"
 
 
 class Failure(Struct, frozen=True):
@@ -77,10 +87,13 @@ class Trial:
     attempt: int = 0
     num_failures: int = 0
     failure: Failure | None = None
-    ending: bool = False
-    """Its work is over, and only its process may remain. A restore does not run it again."""
-    concluded: bool = False
-    """The searcher has been told how it ended."""
+    ending: Ending | None = None
+    paused: bool = False
+    """Its scheduler has paused it, though it may have had to keep running."""
+    resized: bool = False
+    """Its scheduler has chosen its share."""
+    can_resume: bool = False
+    """It has been seen to look for a checkpoint."""
     step: int = 0
     """The step of `last_result`."""
     steps: int = 0
@@ -88,6 +101,37 @@ class Trial:
     checkpoints: dict[int, StoredCheckpoint] = field(default_factory=dict)
     resume_from: int | None = None
     next_checkpoint: int = 0
+    past_configs: list[tuple[int, Config]] = field(default_factory=list)
+    """Each config that it had before, with the last step that was run with it."""
+    edits: set[tuple[int, str]] = field(default_factory=set)
+    """Where the two setters leave word for the driver. All of its trials share the set."""
+
+    def update_resources(self, resources: Any) -> None:
+        """For schedulers: ask for another share."""
+        self.placement_group_factory = as_placement(resources)
+        self.resized = True
+        self.edits.add((self.number, "resources"))
+
+    def set_config(self, config: Config) -> None:
+        """For schedulers: go on from the next checkpoint with another config."""
+        if not self.has_new_config():
+            self.past_configs.append((_UNTIL_RESTART, self.config))
+        self.config = config
+        flat = flatten(config)
+        self.evaluated_params = {k: flat.get(k, v) for k, v in self.evaluated_params.items()}
+        self.edits.add((self.number, "config"))
+
+    def has_new_config(self) -> bool:
+        """Whether no attempt has started with `config` since it was set."""
+        return bool(self.past_configs) and self.past_configs[-1][0] == _UNTIL_RESTART
+
+    def take_up_config(self) -> None:
+        """Note that the steps after its resume point are run with `config`."""
+        step = self.resume_point.progress.step if self.resume_point else 0
+        self.past_configs = [(min(last, step), config) for last, config in self.past_configs]
+
+    def config_at(self, step: int) -> Config:
+        return next((config for last, config in self.past_configs if step <= last), self.config)
 
     @property
     def resume_point(self) -> StoredCheckpoint | None:
@@ -120,7 +164,8 @@ class Trial:
         return self.failure.exception() if self.failure and self.status == Trial.ERROR else None
 
     def set_last_result(self, metrics: Metrics) -> None:
-        self.last_result = {**metrics, "config": self.config, "experiment_tag": self.experiment_tag}
+        config = self.config_at(self.step)
+        self.last_result = {**metrics, "config": config, "experiment_tag": self.experiment_tag}
         if self.status == Trial.TERMINATED:
             self.last_result["done"] = True
 

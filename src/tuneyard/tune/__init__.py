@@ -68,7 +68,7 @@ __all__ = [
 ]
 
 _CONFIGS = ("CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig")
-_SUBMODULES = ("error", "experiment", "schedulers", "search", "stopper")
+_SUBMODULES = ("error", "experiment", "schedulers", "search", "stopper", "utils")
 
 __getattr__ = on_first_use(
     __name__,

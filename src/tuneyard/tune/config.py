@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from tuneyard.common.errors import check_count, check_mode, check_type, did_you_mean
+from tuneyard.common.errors import check_count, check_mode, check_type, did_you_mean, parse_size
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.policies.stoppers import TimeoutStopper, as_stopper
@@ -92,6 +92,8 @@ class CheckpointConfig(_Settings):
     checkpoint_score_order: str = "max"
     checkpoint_frequency: int = 0
     checkpoint_at_end: bool | None = None
+    max_total_size: int | str | None = None
+    """The most disk that all of the experiment's checkpoints may take, such as "50GB"."""
 
     def __post_init__(self) -> None:
         if self.num_to_keep is not None:
@@ -99,6 +101,8 @@ class CheckpointConfig(_Settings):
         check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, str)
         check_mode(self.checkpoint_score_order or "", "checkpoint_score_order")
         check_count("checkpoint_frequency", self.checkpoint_frequency or 0, 0)
+        if self.max_total_size is not None:
+            parse_size("max_total_size", self.max_total_size)
 
 
 @dataclass
@@ -116,6 +120,8 @@ class RunConfig(_Settings):
     callbacks: Sequence[Callback] | None = None
     progress_reporter: Any = None
     log_to_file: bool | str | tuple[str, str] = False
+    paused_memory: int | str | None = None
+    """The most memory that paused processes may hold. By default a tenth of the machine's."""
 
     def __post_init__(self) -> None:
         self.failure_config = self.failure_config or FailureConfig()
@@ -135,6 +141,8 @@ class RunConfig(_Settings):
         for callback in self.callbacks or ():
             check_type("Each callback", callback, Callback)
         log_names(self.log_to_file)
+        if self.paused_memory is not None:
+            parse_size("paused_memory", self.paused_memory)
 
 
 def log_names(log_to_file: Any) -> tuple[str, str]:

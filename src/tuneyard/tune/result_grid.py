@@ -33,7 +33,9 @@ class Result:
 
     @property
     def config(self) -> Config:
-        return self._trial.config
+        """The config of the last result."""
+        config: Config = self.metrics.get("config", self._trial.config)
+        return config
 
     @property
     def path(self) -> str:
@@ -51,8 +53,12 @@ class Result:
     @property
     def best_checkpoints(self) -> list[tuple[Checkpoint, Metrics]]:
         """Every checkpoint that was kept, oldest first, with the result that it came with."""
+        config_at = self._trial.config_at
         return [
-            (Checkpoint(os.path.join(self.path, kept.name)), {**kept.result, "config": self.config})
+            (
+                Checkpoint(os.path.join(self.path, kept.name)),
+                {**kept.result, "config": config_at(kept.progress.step)},
+            )
             for kept in self._trial.checkpoints.values()
         ]
 

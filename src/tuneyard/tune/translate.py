@@ -1,13 +1,17 @@
 """From Ray Tune's settings to the driver's plan."""
 
 import os
+import pickle
 import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tuneyard.common import pickling
+from tuneyard.common.errors import parse_size
 from tuneyard.common.nested import DEFAULT_METRIC, Config
-from tuneyard.core.machine import Rules
+from tuneyard.core.state import Rules
 from tuneyard.driver.plan import Plan
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import FIFOScheduler
@@ -20,6 +24,9 @@ from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, Tun
 from tuneyard.worker.trainable import can_save
 
 _CALLER_OF_FIT = 4
+_WITHOUT_OBJECTIVE = (BasicVariantGenerator, FIFOScheduler)
+
+_objectives: WeakKeyDictionary[object, tuple[str | None, str | None]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -54,14 +61,14 @@ class Settings:
         run_config = replace(
             self.run_config, callbacks=callbacks, progress_reporter=None, sync_config=None
         )
-        advice = "It is stored with the experiment, so that Tuner.restore() can bring it back."
+        advice = "It is stored for Tuner.restore(). A __getstate__ method can leave that part out."
         return pickling.pack(
             {**vars(self), "run_config": run_config}, "the Tuner's settings", advice
         )
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Settings":
-        return cls(**pickling.unpack(packed))
+        return cls(**pickle.loads(packed))
 
 
 def make_plan(trainable: Any, settings: Settings) -> Plan:
@@ -71,6 +78,7 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
     checkpoints = replace(running.checkpoint_config or CheckpointConfig())
     _warn_of_ignored(tuning, running)
     saves = _check_saving(trainable, checkpoints)
+    _refuse_reuse(tuning)
     metric, mode = settings.objective()
     searcher = tuning.search_alg or BasicVariantGenerator()
     scheduler = tuning.scheduler or FIFOScheduler()
@@ -97,12 +105,14 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
             max_running=_cap(tuning, searcher),
             max_failures=failures.max_failures,
             save_at_end=saves and checkpoints.checkpoint_at_end is not False,
+            paused_memory=_size("paused_memory", running.paused_memory),
         ),
         fail_fast="raise" if isinstance(failures.fail_fast, str) else failures.fail_fast,
         retention=Retention(
             checkpoints.num_to_keep,
             checkpoints.checkpoint_score_attribute,
             checkpoints.checkpoint_score_order,
+            _size("max_total_size", checkpoints.max_total_size),
         ),
         checkpoint_frequency=checkpoints.checkpoint_frequency or 0,
         name_trial=tuning.trial_name_creator,
@@ -111,6 +121,10 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
         logs=log_names(running.log_to_file),
         verbose=1 if running.verbose is None else running.verbose,
     )
+
+
+def _size(name: str, size: int | str | None) -> int | None:
+    return None if size is None else parse_size(name, size)
 
 
 def _cap(tuning: TuneConfig, searcher: Searcher) -> int | None:
@@ -135,6 +149,18 @@ def _check_saving(trainable: Any, checkpoints: CheckpointConfig) -> bool:
                 "for itself when to save: tune.report(metrics, checkpoint=...)."
             )
     return saves
+
+
+def _refuse_reuse(tuning: TuneConfig) -> None:
+    """A searcher or scheduler keeps the objective that it learnt, and its results by that."""
+    objective = tuning.metric, tuning.mode
+    for policy in (tuning.search_alg, tuning.scheduler):
+        learns = isinstance(policy, Hashable) and policy and type(policy) not in _WITHOUT_OBJECTIVE
+        if learns and (earlier := _objectives.setdefault(policy, objective)) != objective:
+            raise ValueError(
+                f"This {type(policy).__name__} has served an experiment whose metric and mode "
+                f"were {earlier}. Make a new one for {objective}."
+            )
 
 
 def _warn_of_ignored(tuning: TuneConfig, running: RunConfig) -> None:

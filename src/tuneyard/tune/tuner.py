@@ -15,7 +15,7 @@ from tuneyard.driver.plan import Revival
 from tuneyard.search.space import variables
 from tuneyard.store import experiment
 from tuneyard.store.checkpoint import local_path
-from tuneyard.tune.config import RunConfig, TuneConfig, check_keywords
+from tuneyard.tune.config import CheckpointConfig, RunConfig, TuneConfig, check_keywords
 from tuneyard.tune.result_grid import ResultGrid
 from tuneyard.tune.trainable import check_trainable, name_of
 from tuneyard.tune.translate import Settings, make_plan
@@ -59,11 +59,14 @@ class Tuner:
         restart_errored: bool = False,
         param_space: Config | None = None,
         storage_filesystem: None = None,
+        *,
+        max_total_size: int | str | None = None,
     ) -> "Tuner":
         """Open the experiment in `path`, to go on with `fit` or to read it with `get_results`.
 
         Failed trials stay failed, unless they are resumed from their checkpoints or restarted.
-        `param_space`, if given, may bring new constants but must vary the same keys as before.
+        `param_space`, if given, may bring new constants for the trials that are yet to be made,
+        but must vary the same keys as before. `max_total_size` replaces the stored disk budget.
         """
         folder = Path(local_path(path, storage_filesystem))
         if resume_errored and restart_errored:
@@ -79,6 +82,10 @@ class Tuner:
         if (earlier := meta["trainable"].decode()) != name_of(trainable):
             raise ValueError(f"{folder} was run with {earlier}, not with {name_of(trainable)}.")
         tuner._settings = _stored_settings(folder, meta["settings"], param_space)
+        if max_total_size is not None:
+            running = tuner._settings.run_config
+            stored = running.checkpoint_config or CheckpointConfig()
+            running.checkpoint_config = replace(stored, max_total_size=max_total_size)
         tuner._restored = folder, Revival(resume_unfinished, resume_errored, restart_errored)
         return tuner
 

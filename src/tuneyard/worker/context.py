@@ -1,14 +1,12 @@
 """What a trainable calls."""
 
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tuneyard.common.errors import check_type
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import PlacementGroupFactory
-from tuneyard.store.checkpoint import Checkpoint, stage
+from tuneyard.store.checkpoint import Checkpoint
 from tuneyard.worker.session import Session
 
 _notices = Notices()
@@ -23,15 +21,15 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) 
     if Session.current is None:
         _notices.tell("outside", "report() does nothing outside a trial's own process.")
     else:
-        Session.current.report(
-            metrics, functools.partial(_copy, checkpoint) if checkpoint else None
-        )
+        Session.current.report(metrics, checkpoint)
 
 
 def get_checkpoint() -> Checkpoint | None:
     """The checkpoint to go on from, or None if the trial starts from nothing."""
-    session = Session.current
-    return Checkpoint(session.checkpoint) if session and session.checkpoint else None
+    if (session := Session.current) is None:
+        return None
+    session.can_resume = True
+    return Checkpoint(session.checkpoint) if session.checkpoint else None
 
 
 def should_checkpoint() -> bool:
@@ -59,11 +57,4 @@ class TuneContext:
         return Session.current.assignment.folder if Session.current else None
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
-        return (
-            PlacementGroupFactory(Session.current.assignment.bundles) if Session.current else None
-        )
-
-
-def _copy(checkpoint: Checkpoint, folder: Path) -> bool:
-    stage(checkpoint, folder)
-    return True
+        return PlacementGroupFactory(Session.current.share.bundles) if Session.current else None

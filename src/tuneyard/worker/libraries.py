@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from tuneyard.worker.messages import Imported
+
 
 @functools.cache
 def library_folders() -> tuple[str, ...]:
@@ -72,25 +74,29 @@ class ImportWatch:
     def __init__(self, own_package: str) -> None:
         self._own_package = own_package
         self._known = set(sys.modules)
-        self._before_change: list[str] | None = None
+        self._before_change: set[str] | None = None
 
     def start(self) -> None:
         putenv = os.putenv
 
         def watched_putenv(key: Any, value: Any) -> None:
             if self._before_change is None and not self._by_library_import(sys._getframe(1)):
-                self._before_change = list(sys.modules)
+                self._before_change = set(sys.modules)
             putenv(key, value)
 
         os.putenv = watched_putenv
 
-    def news(self) -> list[str]:
-        loaded = self._before_change or sys.modules
-        if len(loaded) == len(self._known):
-            return []
-        names = [name for name in list(loaded) if name not in self._known]
+    def news(self) -> Imported | None:
+        if len(sys.modules) == len(self._known):
+            return None
+        names = [name for name in list(sys.modules) if name not in self._known]
         self._known.update(names)
-        return [name for name in names if is_library(name, self._own_package)]
+        libraries = [name for name in names if is_library(name, self._own_package)]
+        early = self._before_change or self._known
+        return Imported(
+            [name for name in libraries if name in early],
+            [name for name in libraries if name not in early and "." not in name],
+        )
 
     def _by_library_import(self, frame: FrameType | None) -> bool:
         """Whether a library is being imported, and so would make the change in the template too."""

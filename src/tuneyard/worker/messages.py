@@ -11,6 +11,13 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class TakeShare(Message, frozen=True):
+    bundles: list[dict[str, float]]
+    gpus: dict[str, int]
+    caps: list[float] = []
+    """For each card, the fraction that PyTorch's allocator may take. The agent fills it in."""
+
+
 class Assignment(Message, frozen=True):
     """The first message: all that sets this attempt apart from the experiment's others."""
 
@@ -19,14 +26,17 @@ class Assignment(Message, frozen=True):
     attempt: int
     folder: str
     config: bytes
-    bundles: list[dict[str, float]]
     checkpoint: str | None
     progress: Progress
+    measured: bool
+    """Its share is sized by what it uses."""
+    share: TakeShare
 
 
 class GoOn(Message, frozen=True):
     checkpoint: str | None = None
     """Where the checkpoint that was just reported now lies."""
+    checkpoint_wanted: bool = False
 
 
 class SaveNow(Message, frozen=True):
@@ -41,6 +51,18 @@ class CheckpointWanted(Message, frozen=True):
     pass
 
 
+class DiskGranted(Message, frozen=True):
+    pass
+
+
+class Usage(Struct, frozen=True, array_like=True):
+    """What only the process itself can know, in bytes. Polling from outside would miss peaks."""
+
+    peak_resident: int
+    torch_peak: int = 0
+    torch_now: int = 0
+
+
 class Staged(Struct, frozen=True, array_like=True):
     name: str
     size: int
@@ -52,7 +74,10 @@ class Report(Message, frozen=True):
     progress: Progress
     metrics: Metrics | None
     staged: Staged | None
+    usage: Usage | None = None
     can_save: bool = False
+    can_resume: bool = False
+    """It has looked for a checkpoint, so a new attempt would go on from one."""
     last: bool = False
     """The trainable has returned, so there is nothing to go on with."""
 
@@ -61,6 +86,13 @@ class Imported(Message, frozen=True):
     """Libraries that later trials could find already loaded."""
 
     modules: list[str]
+    unsafe: list[str]
+    """Packages that it imported after changing its environment."""
+
+
+class DiskWanted(Message, frozen=True):
+    size: int | None
+    """Of the checkpoint that it is about to write, where that is known beforehand."""
 
 
 class DiskFull(Message, frozen=True):
@@ -72,10 +104,14 @@ class Ended(Message, frozen=True):
 
     outcome: Outcome
     failure: Failure | None = None
+    usage: Usage | None = None
+    ran_out_of: str | None = None
+    terminated: bool = False
+    """It was sent TERM, and handled that."""
 
 
-ToTrial = Assignment | GoOn | SaveNow | Leave | CheckpointWanted
-FromTrial = Report | Imported | DiskFull | Ended
+ToTrial = Assignment | GoOn | SaveNow | TakeShare | DiskGranted | Leave | CheckpointWanted
+FromTrial = Report | Imported | DiskWanted | DiskFull | Ended
 
 to_trial: "msgpack.Decoder[ToTrial]" = msgpack.Decoder(ToTrial)
 from_trial: "msgpack.Decoder[FromTrial]" = msgpack.Decoder(FromTrial)

@@ -23,17 +23,22 @@ class Meter:
         self._start = start
         self._trial_id = trial_id
         self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": "127.0.0.1"}
+        self._took = 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Leave the time since the last result out of the next one's."""
         self._since = time.perf_counter()
 
+    def stop_clock(self) -> None:
+        """End the step here. A wait for disk space that follows is not the trial's time."""
+        self._took = time.perf_counter() - self._since
+
     def stamp(self, metrics: Metrics) -> Metrics:
         """Count one more result, and add the automatic keys to it."""
         took = number(metrics.get("time_this_iter_s"))
         if took is None:
-            took = time.perf_counter() - self._since
+            took = self._took
         before = self.progress
         totals = before.totals
         for part, total in _SUMS.items():

@@ -45,6 +45,8 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
 
 def _freshen(program: Program, folder: str) -> None:
     for target, name in enumerate(program.logs, start=1):
+        if os.sep in name:
+            os.makedirs(os.path.join(folder, os.path.dirname(name)), exist_ok=True)
         log = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, target)
         os.close(log)

@@ -7,7 +7,6 @@ import struct
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from msgspec import Struct
@@ -30,6 +29,9 @@ class Program(Struct, frozen=True, kw_only=True):
     start_in_trial_folder: bool
     logs: tuple[str, str]
     checkpoint_frequency: int
+    asks_for_disk: bool
+    """Checkpoints have a budget, so a trial needs leave to write one."""
+    books_memory: bool
     argv: list[str]
     path: list[str]
     main_file: str | None
@@ -38,7 +40,7 @@ class Program(Struct, frozen=True, kw_only=True):
     def adopt(self) -> None:
         """Make this interpreter look like the one that started the experiment."""
         sys.argv[:], sys.path[:] = self.argv, self.path
-        main = ModuleType("__main__")
+        main = pickling.TrialMain("__main__")
         if self.main_file:
             main.__file__ = self.main_file
         if self.main_module:
@@ -75,7 +77,8 @@ def write_payload(trainable: Any, name: str, path: Path) -> list[str]:
     with path.open("wb") as file:
         packer = pickling.Packer(file, keep_inline)
         advice = "Each trial is a process of its own: create that object inside the trainable."
-        packer.pack(trainable, f"the trainable {name}", advice)
+        with pickling.blaming(trainable, f"the trainable {name}", advice):
+            packer.dump_with_names(trainable)
         spans = []
         for buffer in buffers:
             file.write(bytes(-file.tell() % _ALIGNMENT))

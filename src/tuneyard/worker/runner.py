@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
 import re
 import sys
 import traceback
@@ -13,12 +14,13 @@ from typing import Any
 
 import cloudpickle
 
-from tuneyard.common import pickling
 from tuneyard.common.nested import DEFAULT_METRIC, Config
 from tuneyard.common.plain import plain
 from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.resources import GPU
 from tuneyard.store.trial import Failure
 from tuneyard.worker import trainable as classes
+from tuneyard.worker.memory import ran_out_of
 from tuneyard.worker.messages import Ended
 from tuneyard.worker.program import read_payload
 from tuneyard.worker.session import Session
@@ -28,17 +30,27 @@ _MAX_DETAILS = 100_000
 
 
 def run(session: Session) -> Ended:
+    outcome, failure, lacked = Outcome.RETURNED, None, None
     try:
         trainable = read_payload(session.program.payload)
-        config = pickling.unpack_as_main(session.assignment.config)
+        config = pickle.loads(session.assignment.config)
         if isinstance(trainable, type):
             _run_class(session, trainable, config)
         else:
             _run_function(session, trainable, config)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
-            return Ended(Outcome.RAISED, _describe(error, session.program.launch_folder))
-    return Ended(Outcome.DISMISSED if session.dismissed else Outcome.RETURNED)
+            lacked = ran_out_of(error)
+            if lacked == GPU and session.is_capped() and not session.assignment.measured:
+                error.add_note(
+                    'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'
+                )
+            outcome, failure = Outcome.RAISED, _describe(error, session.program.launch_folder)
+    if outcome is Outcome.RETURNED and session.dismissed:
+        outcome = Outcome.DISMISSED
+    elif outcome is Outcome.RETURNED and session.was_terminated():
+        outcome, failure = Outcome.DIED, Failure("The trial was sent SIGTERM, and ended early.")
+    return Ended(outcome, failure, session.usage(), lacked, session.was_terminated())
 
 
 def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
@@ -61,7 +73,7 @@ def _run_function(session: Session, function: Callable[[Config], Any], config: C
                 if yielded is not None:
                     session.report(_as_metrics(yielded))
     if returned is not None and not session.dismissed and os.getpid() == session.pid:
-        session.report(_as_metrics(returned), last=True)
+        session.report(_as_metrics(returned), last=not session.was_terminated())
 
 
 def _run_class(session: Session, kind: type[classes.Trainable], config: Config) -> None:
@@ -71,6 +83,7 @@ def _run_class(session: Session, kind: type[classes.Trainable], config: Config) 
         if session.checkpoint:
             classes.read_checkpoint(trainable, Path(session.checkpoint))
         if classes.can_save(kind):
+            session.can_resume = classes.can_load(kind)
             session.saver = functools.partial(classes.write_checkpoint, trainable)
         frequency = session.program.checkpoint_frequency
         session.meter.restart_clock()

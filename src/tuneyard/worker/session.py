@@ -1,5 +1,6 @@
 """A trial's side of the conversation with its agent."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -13,26 +14,32 @@ from typing import Any
 from tuneyard.common.channel import Channel
 from tuneyard.common.nested import Metrics
 from tuneyard.common.plain import LimitError, plain
-from tuneyard.store.checkpoint import STAGING_PREFIX, folder_size
+from tuneyard.store.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
+from tuneyard.worker import memory
 from tuneyard.worker.libraries import ImportWatch
 from tuneyard.worker.messages import (
     Assignment,
     CheckpointWanted,
     DiskFull,
+    DiskGranted,
+    DiskWanted,
     GoOn,
-    Imported,
     Leave,
     Message,
     Report,
     SaveNow,
     Staged,
+    TakeShare,
     ToTrial,
+    Usage,
 )
 from tuneyard.worker.meter import Meter
 from tuneyard.worker.program import Program
 
 Writer = Callable[[Path], bool]
 """Puts a checkpoint into a folder, and says whether there was anything to put."""
+
+Source = Checkpoint | Writer
 
 
 class Dismissed(SystemExit):
@@ -46,10 +53,12 @@ class Session:
         self.program = program
         self.pid = os.getpid()
         self.dismissed = False
+        self.can_resume = False
         self.saver: Writer | None = None
         """Set by a trainable that can checkpoint whenever it is asked."""
         self._channel = channel
         self._imports = imports
+        self._allocator = memory.Allocator()
         self._inbox: deque[ToTrial] = deque()
         self._turn = threading.RLock()
         self._checkpoint_wanted = False
@@ -58,8 +67,13 @@ class Session:
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
         self.meter = Meter(assignment.trial_id, assignment.progress)
+        self._take(assignment.share)
+        # Python writes the number of each handled signal here, whoever's the handler is.
+        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._terminated = False
 
-    def report(self, metrics: Any, writer: Writer | None = None, last: bool = False) -> None:
+    def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         """Send a result and return once it is safe, unless the trial is told to leave."""
         if os.getpid() != self.pid:
             raise RuntimeError(
@@ -71,14 +85,26 @@ class Session:
                 # The trainable swallowed the exception, and would otherwise train on unheard.
                 self._exit_now()
             result = _checked(metrics)
-            staged = self._stage(writer) if writer else None
+            self.meter.stop_clock()
+            staged = self._stage(source) if source else None
             result = self.meter.stamp(result)
             if staged:
                 result["should_checkpoint"] = True
-            self.send(Report(self.meter.progress, result, staged, bool(self.saver), last))
+            self._send_report(result, staged, last)
             if not last:
                 self._await_answer()
                 self.meter.restart_clock()
+
+    def usage(self) -> Usage | None:
+        return memory.usage() if self.assignment.measured or self.share.gpus else None
+
+    def is_capped(self) -> bool:
+        return any(cap < 1 for cap in self.share.caps)
+
+    def was_terminated(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
+        return self._terminated
 
     def checkpoint_wanted(self) -> bool:
         if os.getpid() == self.pid:
@@ -92,28 +118,49 @@ class Session:
             message.progress.step == self.assignment.progress.step + 1
         )
         news = self._imports.news() if worth_a_look else None
-        self._channel.send(*([Imported(news), message] if news else [message]))
+        self._channel.send(*([news, message] if news else [message]))
+
+    def _send_report(
+        self, result: Metrics | None, staged: Staged | None, last: bool = False
+    ) -> None:
+        abilities = bool(self.saver), self.can_resume
+        self.send(Report(self.meter.progress, result, staged, self.usage(), *abilities, last))
 
     def _await_answer(self) -> None:
         while True:
-            match self._next_message():
-                case GoOn(checkpoint):
-                    self.checkpoint = checkpoint or self.checkpoint
+            match message := self._next_message():
+                case GoOn():
+                    self.checkpoint = message.checkpoint or self.checkpoint
+                    return
+                case DiskGranted():
                     return
                 case SaveNow():
                     staged = self._stage(self.saver) if self.saver else None
                     self.saver = self.saver if staged else None
-                    self.send(Report(self.meter.progress, None, staged, bool(self.saver)))
+                    self._send_report(None, staged)
+                case TakeShare():
+                    self._take(message)
+                    self._send_report(None, None)
                 case Leave():
                     self.dismissed = True
                     raise Dismissed(0)
 
-    def _stage(self, writer: Writer) -> Staged | None:
+    def _take(self, share: TakeShare) -> None:
+        self.share = share
+        self._allocator.cap(share.caps)
+
+    def _stage(self, source: Source) -> Staged | None:
         name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
         folder = Path(self.assignment.folder, name)
+        if self.program.asks_for_disk:
+            known = size_to_stage(source, folder) if isinstance(source, Checkpoint) else None
+            self._channel.send(DiskWanted(known))
+            self._await_answer()
         try:
             folder.mkdir()
-            if writer(folder):
+            if isinstance(source, Checkpoint):
+                stage(source, folder)
+            if isinstance(source, Checkpoint) or source(folder):
                 return Staged(name, folder_size(folder))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
@@ -134,8 +181,10 @@ class Session:
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
-            else:
-                self._inbox.append(message)
+                continue
+            if isinstance(message, GoOn):
+                self._checkpoint_wanted = message.checkpoint_wanted
+            self._inbox.append(message)
         if self._channel.ended and not self._inbox:
             self._exit_now()
 

@@ -88,7 +88,9 @@ class Trainable:
 
     def train(self) -> Metrics:
         self._meter.restart_clock()
-        return self._meter.stamp(self.step())
+        metrics = self.step()
+        self._meter.stop_clock()
+        return self._meter.stamp(metrics)
 
     def save(self, checkpoint_dir: str | None = None) -> Checkpoint:
         folder = Path(checkpoint_dir or tempfile.mkdtemp())
@@ -108,6 +110,10 @@ class Trainable:
 
 def can_save(kind: type[Trainable]) -> bool:
     return kind.save_checkpoint is not Trainable.save_checkpoint
+
+
+def can_load(kind: type[Trainable]) -> bool:
+    return kind.load_checkpoint is not Trainable.load_checkpoint
 
 
 def write_checkpoint(trainable: Trainable, folder: Path) -> bool:

@@ -1,0 +1,113 @@
+"""Taking in what the agents say."""
+
+from tuneyard.common.nested import Metrics, flatten
+from tuneyard.common.plain import plain
+from tuneyard.core.events import Exited, Measured, Occupied, Reported
+from tuneyard.core.lifecycle import Outcome
+from tuneyard.driver.registry import Registry
+from tuneyard.node.messages import Examined, Foreign, FromAgent, Gone, Heard, Notice, Returned
+from tuneyard.store import database
+from tuneyard.store.trial import Ending, Trial
+from tuneyard.worker.messages import DiskFull, DiskWanted, Report
+
+
+def hear(registry: Registry, message: FromAgent) -> None:
+    trials = registry.experiment.trials
+    match message:
+        case Heard(message=DiskFull(cause)):
+            raise database.unwritable(registry.experiment.folder, cause)
+        case Heard() | Returned() if not registry.core.expects(message.trial, message.attempt):
+            pass
+        case Heard(message=Report() as report):
+            _reported(registry, trials[message.trial], report, message.peaks)
+        case Heard(message=DiskWanted(size)):
+            registry.disk.ask(trials[message.trial], size)
+        case Returned():
+            _returned(registry, trials[message.trial])
+        case Examined():
+            registry.tell(Measured(message.trial, message.attempt, message.footprint))
+        case Gone():
+            _gone(registry, trials[message.trial], message)
+        case Foreign():
+            registry.tell(Occupied(message.share))
+            registry.tell_all(registry.shares.reconsider_waiting())
+        case Notice():
+            registry.notices.tell(message.text, message.text)
+    registry.grant_wishes()
+
+
+def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str, int]) -> None:
+    metrics, staged, step = report.metrics, report.staged, report.progress.step
+    registry.disk.release(trial)
+    if report.can_resume and not trial.can_resume:
+        trial.can_resume = True
+        registry.experiment.touch(trial)
+    if staged:
+        described = trial.last_metrics() if metrics is None else metrics
+        registry.experiment.publish(trial, staged.name, staged.size, report.progress, described)
+    if not report.last:
+        current = trial.resume_point is not None and trial.resume_point.progress.step == step
+        saved = current and report.can_resume
+        # A checkpoint that it cannot load is no better for being written again.
+        can_save = report.can_save and (saved or not current)
+        registry.tell(Reported(trial.number, trial.attempt, saved, can_save))
+    if metrics is not None:
+        _judge(registry, trial, step, metrics)
+        if peaks:
+            registry.tell_all(registry.shares.stepped(trial, metrics["time_this_iter_s"]))
+    _learn(registry, trial, peaks)
+    if staged:
+        registry.advisors.announce("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
+        registry.advisors.announce("on_trial_save", trial=trial)
+        registry.disk.trim(trial)
+    if report.last:
+        _returned(registry, trial)
+
+
+def _judge(registry: Registry, trial: Trial, step: int, metrics: Metrics) -> None:
+    result = {**metrics, "config": trial.config_at(step)}
+    flat = flatten(result)
+    registry.watch.see(trial, flat)
+    registry.advisors.judge(trial, result, flat, repeat=step <= trial.steps)
+    metrics["done"] = trial.ending is not None
+    if registry.plan.callbacks:
+        metrics = _shown_to_callbacks(registry, trial, step, metrics)
+    registry.experiment.add_result(trial, step, metrics)
+    registry.reporter.reported(trial)
+
+
+def _shown_to_callbacks(registry: Registry, trial: Trial, step: int, metrics: Metrics) -> Metrics:
+    """The result with whatever they have added to it."""
+    trial.step = step
+    trial.set_last_result(metrics)
+    registry.advisors.announce("on_trial_result", trial=trial, result=trial.last_result)
+    edited: Metrics = plain(trial.last_metrics())
+    return edited
+
+
+def _returned(registry: Registry, trial: Trial) -> None:
+    """Its work is over, so a restore must not run it again. Its process needs no telling."""
+    trial.ending = trial.ending or Ending.RETURNED
+    registry.experiment.touch(trial)
+
+
+def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
+    outcome = gone.outcome
+    registry.disk.release(trial)
+    if outcome is not Outcome.RETURNED:
+        registry.experiment.discard_staged(trial)
+    if gone.ran_out_of and registry.shares.can_give_more(trial, gone.ran_out_of):
+        outcome = Outcome.LOST
+        registry.advisors.others_changed()
+        registry.tell_all(registry.shares.edited(trial))
+    elif outcome is Outcome.LOST and gone.failure:
+        registry.notices.tell("lost", f"{trial} restarts. {gone.failure.summary}")
+    elif outcome in (Outcome.RETURNED, Outcome.DISMISSED):
+        _learn(registry, trial, gone.peaks)
+    registry.tell(Exited(trial.number, gone.attempt, outcome), gone.failure)
+
+
+def _learn(registry: Registry, trial: Trial, peaks: dict[str, int]) -> None:
+    if peaks:
+        registry.advisors.others_changed()
+        registry.tell_all(registry.shares.measured(trial, peaks))

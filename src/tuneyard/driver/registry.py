@@ -1,0 +1,189 @@
+"""Keeping the trials in step with the core: what it is told, and what follows from its answers."""
+
+from collections.abc import Iterable
+
+from tuneyard.common.notices import Notices
+from tuneyard.core.commands import Changed, Command, Order, Start, Unpaused, Warned
+from tuneyard.core.events import Event, Outdated, Submitted
+from tuneyard.core.lifecycle import Goal, Phase
+from tuneyard.core.machine import Core
+from tuneyard.driver.advisors import Advisors
+from tuneyard.driver.control import Control
+from tuneyard.driver.disk import DiskBudget
+from tuneyard.driver.plan import Plan, Revival
+from tuneyard.driver.shares import Shares
+from tuneyard.driver.watch import MetricWatch
+from tuneyard.store.experiment import Experiment
+from tuneyard.store.trial import Ending, Failure, Trial
+from tuneyard.ui.reporters import choose_reporter
+from tuneyard.ui.tally import Tally
+
+_FAILURES_SHOWN = 10
+_STATUSES = {
+    Phase.QUEUED: Trial.PENDING,
+    Phase.RUNNING: Trial.RUNNING,
+    Phase.PAUSED: Trial.PAUSED,
+    Phase.DONE: Trial.TERMINATED,
+    Phase.FAILED: Trial.ERROR,
+}
+
+
+class Registry:
+    def __init__(self, plan: Plan, experiment: Experiment, core: Core, notices: Notices) -> None:
+        self.plan = plan
+        self.experiment = experiment
+        self.core = core
+        self.notices = notices
+        self.control = Control(experiment, core, notices)
+        self.shares = Shares(plan, core, notices)
+        self.disk = DiskBudget(plan, experiment)
+        sizers = {f"sizer {name}": sizer for name, sizer in self.shares.sizers.items()}
+        self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
+        self.watch = MetricWatch(plan, experiment.trials, notices)
+        self._tally = Tally(
+            experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage
+        )
+        self.reporter = choose_reporter(self._tally, plan.verbose)
+        self.orders: list[Order] = []
+        """They go out after the next commit."""
+        self.first_failure: Trial | None = None
+        self._resting: set[Trial] = set()
+        """Those that the searcher knows to be paused."""
+
+    def add(self, trial: Trial) -> None:
+        self.experiment.add(trial)
+        self.advisors.added(trial)
+        self.experiment.save_config(trial)
+        self._submit(trial)
+        # It was made for room that is there now. The scheduler must not give that to another.
+        self.grant_wishes()
+        self._apply(self.core.decide())
+
+    def take_up(self, trial: Trial, revival: Revival) -> None:
+        """Hand a trial of an earlier run to the core, if it is to run again."""
+        revived = trial.status == Trial.ERROR and (
+            revival.resume_errored or revival.restart_errored
+        )
+        if trial.is_finished() and not revived:
+            self._tally.update(trial)
+            return
+        self.experiment.repair(trial)
+        if trial.status == Trial.PAUSED:
+            self._resting.add(trial)
+        if revived:
+            trial.ending, trial.num_failures = None, 0
+            if revival.restart_errored:
+                trial.resume_from, trial.last_result, trial.scores = None, {}, {}
+                self.experiment.cut_history(trial, 0)
+            self.advisors.added(trial)
+        elif not revival.resume_unfinished:
+            trial.ending = trial.ending or Ending.CONDITION
+        trial.status = Trial.PENDING
+        if not trial.resized:
+            trial.placement_group_factory = self.plan.resources_for(trial.config)
+        self.control.mark_paused(trial, trial.paused and not trial.ending)
+        self._submit(trial)
+
+    def tell(self, event: Event, failure: Failure | None = None) -> None:
+        self._apply(self.core.handle(event), failure)
+
+    def tell_all(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.tell(event)
+
+    def grant_wishes(self) -> None:
+        edits = self.experiment.edits
+        while self.control.has_wishes:
+            self.tell_all(self.control.take_wishes())
+            while edits:
+                number, what = edits.pop()
+                trial = self.experiment.trials[number]
+                if what == "config":
+                    self.experiment.save_config(trial)
+                    self.disk.trim(trial)
+                    self.tell(Outdated(number))
+                else:
+                    self.experiment.touch(trial)
+                self.tell_all(self.shares.edited(trial))
+
+    def decide(self) -> None:
+        """Go on until neither the scheduler nor the core has more to say."""
+        while True:
+            self.grant_wishes()
+            self.advisors.choose()
+            self.grant_wishes()
+            commands = self.core.decide()
+            self._apply(commands)
+            if not (self.control.has_wishes or (commands and self.control.paused)):
+                return
+
+    def _submit(self, trial: Trial) -> None:
+        goal = Goal.STOP if trial.ending else Goal.PAUSE if trial.paused else Goal.RUN
+        self._tally.update(trial)
+        request = self.shares.enrol(trial)
+        self.tell(Submitted(trial.number, request, trial.attempt, trial.num_failures, goal))
+
+    def _apply(self, commands: list[Command], failure: Failure | None = None) -> None:
+        for command in commands:
+            trial = self.experiment.trials[command.trial]
+            if isinstance(command, Changed):
+                self._changed(trial, command, failure)
+            elif isinstance(command, Warned):
+                self.notices.tell(command.topic, f"{trial} {command.text}")
+            elif isinstance(command, Unpaused):
+                self.control.mark_paused(trial, False)
+            else:
+                self.orders.append(command)
+            if isinstance(command, Start):
+                trial.attempt = command.attempt
+                if trial.has_new_config():
+                    trial.take_up_config()
+                    self.experiment.save_config(trial)
+
+    def _changed(self, trial: Trial, change: Changed, failure: Failure | None) -> None:
+        was_running = trial.status == Trial.RUNNING or trial.ending is Ending.RETURNED
+        trial.status = _STATUSES.get(change.phase, trial.status)
+        self.experiment.log(trial, change.phase.name.lower(), change.reason)
+        self._tally.update(trial)
+        if trial.status != Trial.RUNNING:
+            self.experiment.close_files(trial)
+            self.shares.left(trial)
+        if (trial.status == Trial.PAUSED) != (trial in self._resting):
+            self._resting ^= {trial}
+            if not trial.is_finished():
+                self.advisors.paused(trial, trial in self._resting)
+        if change.failed or change.phase is Phase.FAILED:
+            trial.num_failures += change.failed
+            self._failed(trial, failure or never_runs(f"Trial {trial}", change.reason))
+        if change.phase is Phase.DONE:
+            self.experiment.cut_history(trial, trial.step)
+            if trial.last_result:
+                trial.last_result["done"] = True
+            self.watch.finished(trial)
+        if trial.is_finished():
+            self.control.mark_paused(trial, False)
+            self.advisors.concluded(trial, was_running)
+            self.reporter.ended(trial)
+
+    def _failed(self, trial: Trial, failure: Failure) -> None:
+        self.experiment.add_failure(trial, failure)
+        retried = trial.status != Trial.ERROR
+        if self._tally.failed <= _FAILURES_SHOWN:
+            then = " and will be retried" if retried else ""
+            self.notices.tell(
+                f"{trial.trial_id} {retried}",
+                f"{trial} failed{then}: {failure.summary} ({trial.error_file})",
+            )
+        else:
+            self.notices.tell("failures", "More trials fail. See error.txt in their folders.")
+        if retried:
+            self.advisors.announce("on_trial_recover", trial=trial)
+        elif self.plan.fail_fast:
+            self.first_failure = self.first_failure or trial
+
+
+def never_runs(who: str, reason: str) -> Failure:
+    return Failure(
+        f"{who} can never run: {reason}. Ask for less in tune.with_resources(), or declare what "
+        "there is with tuneyard.init()."
+    )

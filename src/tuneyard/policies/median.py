@@ -1,0 +1,112 @@
+"""The median stopping rule (Golovin et al., 2017)."""
+
+import math
+import statistics
+from bisect import bisect_right
+from collections import defaultdict
+from typing import Any
+
+from tuneyard.common.errors import check_count, check_number
+from tuneyard.common.nested import Metrics
+from tuneyard.common.state import Table
+from tuneyard.policies.scheduler import Controller, RankingScheduler
+from tuneyard.store.trial import Trial
+
+_Point = tuple[float, float, float]
+"""A time, the mean merit from the grace period up to then, and the best merit."""
+
+
+class MedianStoppingRule(RankingScheduler):
+    """Stops a trial whose best result is worse than the median of the others' running means.
+
+    While fewer than `min_samples_required` others have come as far, a trial gives way to waiting
+    ones after each `min_time_slice`. Without `hard_stop` it is paused instead of stopped, and
+    finishes once every other trial has been made.
+    """
+
+    _unsaved = frozenset({"_curves"})
+
+    def __init__(
+        self,
+        time_attr: str = "time_total_s",
+        metric: str | None = None,
+        mode: str | None = None,
+        grace_period: float = 60.0,
+        min_samples_required: int = 3,
+        min_time_slice: float = 0,
+        hard_stop: bool = True,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        check_number("grace_period", grace_period)
+        check_number("min_time_slice", min_time_slice)
+        check_count("min_samples_required", min_samples_required, 0)
+        self._grace_period = grace_period
+        self._min_samples = max(1, min_samples_required)
+        self._min_time_slice = min_time_slice
+        self._hard_stop = hard_stop
+        self._points: Table[tuple[int, int], _Point] = Table()
+        self._curves: defaultdict[int, list[_Point]] = defaultdict(list)
+        self._early_best: Table[int, float] = Table()
+        self._gave_way: Table[int, float] = Table()
+        self._demoted: Table[int, None] = Table()
+
+    def on_trial_result(self, tune_controller: Controller, trial: Trial, result: Metrics) -> str:
+        point = self._record(trial, result)
+        if point is None or trial.number in self._demoted:
+            return self.CONTINUE
+        time, _, best = point
+        means = [
+            curve[reached - 1][1]
+            for number, curve in self._curves.items()
+            if number != trial.number
+            and curve[-1][0] >= time
+            and (reached := bisect_right(curve, time, key=lambda point: point[0]))
+        ]
+        if len(means) < self._min_samples:
+            return self._give_way(tune_controller, trial, time)
+        if best >= statistics.median(means) and best > -math.inf:
+            return self.CONTINUE
+        if self._hard_stop:
+            return self.STOP
+        self._demoted[trial.number] = None
+        return self.PAUSE
+
+    def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
+        self._record(trial, result)
+
+    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+        last_call = tune_controller.spent or tune_controller.stalled
+        for trial in tune_controller.get_live_trials():
+            if trial.status == Trial.PAUSED and (last_call or trial.number not in self._demoted):
+                return trial
+        return None
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        self._curves = defaultdict(list)
+        for (number, _), point in self._points.items():
+            self._curves[number].append(point)
+
+    def _record(self, trial: Trial, result: Metrics) -> _Point | None:
+        time, merit = self._time(result), self._merit(result)
+        if time is None or merit is None:
+            return None
+        early_best = self._early_best.get(trial.number, -math.inf)
+        if time < self._grace_period:
+            self._early_best[trial.number] = max(merit, early_best)
+            return None
+        curve = self._curves[trial.number]
+        last, mean, best = curve[-1] if curve else (-math.inf, 0.0, early_best)
+        if time <= last:
+            return None
+        point = time, (mean * len(curve) + merit) / (len(curve) + 1), max(best, merit)
+        self._points[trial.number, len(curve)] = point
+        curve.append(point)
+        return point
+
+    def _give_way(self, controller: Controller, trial: Trial, time: float) -> str:
+        due = time - self._gave_way.get(trial.number, -math.inf) > self._min_time_slice
+        if due and any(other.status == Trial.PENDING for other in controller.get_live_trials()):
+            self._gave_way[trial.number] = time
+            return self.PAUSE
+        return self.CONTINUE

@@ -1,0 +1,172 @@
+"""Population based training (Jaderberg et al., 2017)."""
+
+import json
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.errors import check_number
+from tuneyard.common.nested import Config, Metrics, flatten
+from tuneyard.policies.mutation import Mutations
+from tuneyard.policies.scheduler import Controller, RankingScheduler
+from tuneyard.store.files import readable
+from tuneyard.store.trial import Trial
+
+
+@dataclass
+class _Member:
+    since: float = 0.0
+    """The time from which its current interval counts."""
+    merit: float | None = None
+    barrier_step: int | None = None
+    """The step at which it began to wait for the others."""
+
+
+class PopulationBasedTraining(RankingScheduler):
+    """After each interval, a trial among the worst takes over from one among the best.
+
+    It gets that trial's checkpoint, and its config altered by `hyperparam_mutations` and then by
+    `custom_explore_fn`. With `synch`, all trials wait for each other first. Where they outnumber
+    the slots, they take turns of one interval.
+    """
+
+    _unsaved = frozenset({"_mutations", "_custom_explore_fn"})
+
+    def __init__(
+        self,
+        time_attr: str = "time_total_s",
+        metric: str | None = None,
+        mode: str | None = None,
+        perturbation_interval: float = 60.0,
+        burn_in_period: float = 0.0,
+        hyperparam_mutations: dict[str, Any] | None = None,
+        quantile_fraction: float = 0.25,
+        resample_probability: float = 0.25,
+        perturbation_factors: Sequence[float] = (1.2, 0.8),
+        custom_explore_fn: Callable[[Config], Config] | None = None,
+        log_config: bool = True,
+        require_attrs: bool = True,
+        synch: bool = False,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        check_number("perturbation_interval", perturbation_interval, above=0)
+        check_number("burn_in_period", burn_in_period)
+        if not 0 <= quantile_fraction <= 0.5:
+            raise ValueError(f"quantile_fraction must lie from 0 to 0.5, not {quantile_fraction}.")
+        if not 0 <= resample_probability <= 1:
+            raise ValueError(
+                f"resample_probability must lie from 0 to 1, not {resample_probability}."
+            )
+        if not (hyperparam_mutations or custom_explore_fn):
+            raise ValueError("Say what may change: give hyperparam_mutations or custom_explore_fn.")
+        self._mutations = Mutations(
+            hyperparam_mutations or {}, resample_probability, perturbation_factors
+        )
+        self._custom_explore_fn = custom_explore_fn
+        self._interval, self._burn_in_period = perturbation_interval, burn_in_period
+        self._quantile_fraction = quantile_fraction
+        self._log_config, self._require_attrs, self._synch = log_config, require_attrs, synch
+        self._seed = random.getrandbits(64)
+        self._members: dict[Trial, _Member] = {}
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        if spec.get("num_samples") == -1:
+            raise ValueError("num_samples is the size of PBT's population, and cannot be -1.")
+        return super().set_search_properties(metric, mode)
+
+    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+        self._members[trial] = _Member()
+        trial.config = self._mutations.complete(trial.config, self._rng(trial))
+
+    def on_trial_result(self, tune_controller: Controller, trial: Trial, result: Metrics) -> str:
+        member, time, merit = self._members[trial], self._time(result), self._merit(result)
+        if time is None or merit is None or member.barrier_step is not None:
+            return self.CONTINUE
+        if time < self._burn_in_period or time - member.since < self._interval:
+            return self.CONTINUE
+        member.since, member.merit = time, merit
+        if self._synch:
+            member.barrier_step = trial.step + 1
+        if self._synch or not self._exploit(tune_controller, [trial]):
+            tune_controller.save_trial(trial)
+        others_wait = not tune_controller.spent or any(
+            other.status in (Trial.PENDING, Trial.PAUSED) for other in self._members
+        )
+        return self.PAUSE if self._synch or others_wait else self.CONTINUE
+
+    def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
+        del self._members[trial]
+
+    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+        del self._members[trial]
+
+    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+        del self._members[trial]
+
+    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+        if not (tune_controller.spent or tune_controller.stalled):
+            return None  # A resumed trial would go before those that are yet to be made.
+        if not self._synch:
+            return next((t for t in self._members if t.status == Trial.PAUSED), None)
+        if all(_is_at_barrier(*entry) for entry in self._members.items()):
+            self._exploit(tune_controller, list(self._members))
+            for trial, member in self._members.items():
+                member.barrier_step = None
+                tune_controller.resume_trial(trial)
+        return None
+
+    def _exploit(self, controller: Controller, due: list[Trial]) -> bool:
+        """Have those of them that are among the worst take over, and say whether any did."""
+        merits = {
+            t: m.merit for t, m in self._members.items() if m.merit is not None and not t.ending
+        }
+        ranked = sorted(merits, key=merits.__getitem__)
+        count = min(math.ceil(len(ranked) * self._quantile_fraction), len(ranked) // 2)
+        best = ranked[len(ranked) - count :]
+        donors = [trial for trial in best if trial.has_checkpoint()] or best
+        return any([self._clone(controller, t, donors) for t in ranked[:count] if t in due])  # noqa: C419
+
+    def _clone(self, controller: Controller, trial: Trial, donors: list[Trial]) -> bool:
+        rng = self._rng(trial)
+        donor = rng.choice(donors)
+        config = self._mutations.explore(donor.config, rng)
+        if self._custom_explore_fn:
+            config = self._custom_explore_fn(config)
+            if not isinstance(config, dict):
+                raise TypeError(f"custom_explore_fn must return the new config, not {config!r}.")
+        if not (controller.clone_trial(trial, donor, config) and donor.resume_point):
+            return False
+        member = self._members[trial]
+        member.since = self._time(flatten(donor.resume_point.result)) or 0.0
+        member.merit = self._members[donor].merit
+        if self._log_config:
+            _log(trial, donor, config)
+        return True
+
+    def _rng(self, trial: Trial) -> random.Random:
+        return random.Random(f"{self._seed}/{trial.number}/{trial.steps}")
+
+    def _needed_keys(self) -> list[str]:
+        return super()._needed_keys() if self._require_attrs else []
+
+
+def _is_at_barrier(trial: Trial, member: _Member) -> bool:
+    """Whether it has saved and paused, or has turned out unable to pause."""
+    step = member.barrier_step
+    return step is not None and (trial.status == Trial.PAUSED or trial.step > step)
+
+
+def _log(trial: Trial, donor: Trial, config: Config) -> None:
+    """Add to the record of all takeovers, and give the trial the donor's lineage plus this one."""
+    iterations = [each.last_result.get("training_iteration", 0) for each in (trial, donor)]
+    configs = [readable(donor.config), readable(config)]
+    line = json.dumps([trial.experiment_tag, donor.experiment_tag, *iterations, *configs]) + "\n"
+    folder = Path(trial.path).parent
+    with (folder / "pbt_global.txt").open("a") as log:
+        log.write(line)
+    lineage = folder / f"pbt_policy_{donor.trial_id}.txt"
+    earlier = lineage.read_text() if lineage.exists() else ""
+    (folder / f"pbt_policy_{trial.trial_id}.txt").write_text(earlier + line)

@@ -1,0 +1,74 @@
+"""Right-sizing: how much of one resource a trial that asks for "auto" should have."""
+
+import math
+from typing import Any, NamedTuple
+
+from tuneyard.common.state import Stateful, Table
+from tuneyard.policies.peaks import Features, PeakModel, features
+from tuneyard.store.trial import Trial
+
+HEADROOM = 1.15
+_REMEMBERED = 256
+_MAX_LATE_GROWTH = 4.0
+
+
+class _Record(NamedTuple):
+    config: Features
+    first: int
+    """Its peak at its first report."""
+    peak: int
+
+
+class RightSizer(Stateful):
+    """Amounts are in the core's units."""
+
+    _unsaved = frozenset({"_model"})
+
+    def __init__(self) -> None:
+        self._records: Table[int, _Record] = Table()
+        self._floors: Table[int, int] = Table()
+        self._model: PeakModel | None = None
+
+    def size(self, trial: Trial) -> int | None:
+        """None while there is nothing to go by."""
+        config, floor = features(trial.evaluated_params), self._floors.get(trial.number, 0)
+        own = self._records.get(trial.number)
+        if own and own.config == config:
+            peak = max(own.peak, own.first * self._late_growth())
+        elif self._records:
+            self._model = self._model or PeakModel(
+                [(r.config, r.peak) for r in self._records.values()]
+            )
+            peak = self._model.predict(config)
+        else:
+            return floor or None
+        return max(floor, math.ceil(peak * HEADROOM))
+
+    def least(self) -> int | None:
+        """The smallest size that a new trial could get."""
+        peak = min((record.peak for record in self._records.values()), default=0)
+        return math.ceil(peak * HEADROOM) or None
+
+    def observe(self, trial: Trial, peak: int) -> bool:
+        """Say whether that was news."""
+        config, old = features(trial.evaluated_params), self._records.get(trial.number)
+        same = old if old and old.config == config else None
+        if same and peak <= same.peak * 1.02:
+            return False
+        self._records[trial.number] = _Record(config, same.first if same else peak, peak)
+        if len(self._records) > _REMEMBERED:
+            del self._records[next(iter(self._records))]
+        self._model = None
+        return True
+
+    def ran_out(self, trial: Trial, amount: int) -> None:
+        self._floors[trial.number] = 2 * amount
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        self._model = None
+
+    def _late_growth(self) -> float:
+        """How far peaks tend to rise after the first report, as when validation comes later."""
+        growths = sorted(record.peak / record.first for record in self._records.values())
+        return min(_MAX_LATE_GROWTH, growths[len(growths) * 9 // 10])

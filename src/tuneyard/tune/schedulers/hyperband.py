@@ -1,0 +1,5 @@
+"""HyperBand."""
+
+from tuneyard.policies.hyperband import HyperBandScheduler
+
+__all__ = ["HyperBandScheduler"]

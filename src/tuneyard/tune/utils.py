@@ -1,0 +1,62 @@
+"""Helpers for trainables."""
+
+import os
+import time
+
+from tuneyard.common.errors import check_count
+from tuneyard.core.resources import WHOLE
+from tuneyard.node import gpus, tree
+from tuneyard.worker.session import Session
+
+__all__ = ["wait_for_gpu"]
+
+
+def wait_for_gpu(
+    gpu_id: int | str | None = None,
+    target_util: float | None = None,
+    retry: int = 20,
+    delay_s: float = 5,
+    gpu_memory_limit: float | None = None,
+) -> bool:
+    """Wait until at most `target_util` of a card's memory is in use, or raise `RuntimeError`.
+
+    By default the card is the trial's first, and the wait ends when its current share is free.
+    `gpu_id` is an entry of `CUDA_VISIBLE_DEVICES` or a UUID; `gpu_memory_limit` is an older name
+    for `target_util`.
+    """
+    check_count("retry", retry, 1)
+    target = gpu_memory_limit if target_util is None else target_util
+    card = _card(gpu_id)
+    shares = Session.current.share.gpus if Session.current else {}
+    for attempt in range(retry):
+        time.sleep(delay_s if attempt else 0)
+        with gpus.nvml():
+            reading = gpus.read(card.uuid) if card.uuid else None
+        if reading is None:
+            raise RuntimeError(f"NVML cannot read the memory of GPU {card.id}.")
+        if target is None:
+            own = sum(reading.by_process.get(pid, 0) for pid in tree.family(os.getpid()))
+            allowed = (1 - shares.get(card.id, WHOLE) / WHOLE) * reading.total + own + reading.slack
+        else:
+            allowed = target * reading.total
+        if reading.used <= allowed:
+            return True
+    raise RuntimeError(
+        f"GPU {card.id} is still too full after {retry} checks, {delay_s:g} s apart."
+    )
+
+
+def _card(gpu_id: int | str | None) -> gpus.Gpu:
+    cards = gpus.discover(None)
+    if not cards:
+        raise RuntimeError(
+            'There is no GPU to wait for. Ask for one: tune.with_resources(train, {"gpu": 1}).'
+        )
+    for card in cards:
+        if gpu_id is None or str(gpu_id) in (card.id, card.uuid):
+            return card
+    if str(gpu_id).isdigit() and int(gpu_id or 0) < len(cards):
+        return cards[int(gpu_id or 0)]
+    raise ValueError(
+        f"There is no GPU {gpu_id!r}. This process sees {[card.id for card in cards]}."
+    )
