@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import psutil
 
 from tuneyard import tune
+from tuneyard.policies.scheduler import TrialScheduler
+from tuneyard.store import database
 
 MARK = "TUNEYARD_TEST_RUN"
 
@@ -74,3 +77,73 @@ class Crash(tune.Callback):
         if self.left < 0 and not self.flag.exists():
             self.flag.touch()
             raise ConnectionAbortedError("the driver crashes")
+
+
+def climb(config):
+    """Gains `rate` with each step, and saves after each. Notes every step that it really runs."""
+    state = load_state(default={"step": 0, "score": 0.0}) if config.get("saves", True) else None
+    step, score = (state["step"], state["score"]) if state else (0, 0.0)
+    while step < config.get("steps", 10**9):
+        step, score = step + 1, score + config["rate"]
+        if "log" in config:
+            note(config["log"], tune.get_context().get_trial_id(), step, os.getpid())
+        if state:
+            report_with_state({"score": score}, {"step": step, "score": score}, config.get("size"))
+        else:
+            tune.report({"score": score})
+
+
+def repeated_steps(log):
+    steps = [(trial, step) for trial, step, _ in notes(log)]
+    return len(steps) - len(set(steps))
+
+
+def restarts(log):
+    return len({pid for *_, pid in notes(log)}) - len({trial for trial, *_ in notes(log)})
+
+
+def story(folder):
+    """Every change of phase, in order, as (trial, phase, reason)."""
+    with database.snapshot(folder / "journal.db") as connection:
+        return connection.execute("SELECT trial, phase, reason FROM events").fetchall()
+
+
+def most_at_once(folder, *phases):
+    now, most = {}, 0
+    for trial, phase, _ in story(folder):
+        now[trial] = phase
+        most = max(most, sum(phase in phases for phase in now.values()))
+    return most
+
+
+def new_trials_that_jumped_the_queue(folder):
+    waiting, started, jumped = set(), set(), []
+    for trial, phase, _ in story(folder):
+        waiting.discard(trial)
+        if phase == "running" and trial not in started and waiting:
+            jumped.append(trial)
+        if phase == "running":
+            started.add(trial)
+        elif phase == "queued" and trial in started:
+            waiting.add(trial)
+    return jumped
+
+
+class Barrier(TrialScheduler):
+    """Pauses every trial after its first step, and resumes them all once no more can start."""
+
+    def __init__(self, look=None):
+        self.look = look
+
+    def get_state(self):
+        return {}
+
+    def on_trial_result(self, tune_controller, trial, result):
+        return self.PAUSE if result["training_iteration"] == 1 else self.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller):
+        if tune_controller.stalled:
+            if self.look:
+                self.look(tune_controller)
+            for trial in tune_controller.get_live_trials():
+                tune_controller.resume_trial(trial)

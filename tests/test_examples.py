@@ -26,3 +26,8 @@ def test_the_readmes_sweep_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "'x':" in python("-c", code, cwd=tmp_path).splitlines()[-1]
+
+
+def test_shares_shrink_in_place_around_asha_and_optuna(tmp_path):
+    output = python(ROOT / "examples/shrinking_shares.py", tmp_path, cwd=tmp_path)
+    assert "Final shares [0.2], 0 restarts, up to 4 trials at once." in output

@@ -1,0 +1,129 @@
+import os
+
+import pytest
+from support import (
+    Crash,
+    climb,
+    history,
+    load_state,
+    most_at_once,
+    new_trials_that_jumped_the_queue,
+    note,
+    notes,
+    repeated_steps,
+    report_with_state,
+    restarts,
+    wait_until,
+)
+
+import tuneyard
+from tuneyard import tune
+from tuneyard.tune.schedulers import ResourceChangingScheduler
+from tuneyard.tune.schedulers.resource_changing_scheduler import DistributeResources
+
+
+def share():
+    return tune.get_context().get_trial_resources().required_resources
+
+
+def resizing_to(resources):
+    return ResourceChangingScheduler(resources_allocation_function=lambda *_: resources)
+
+
+def test_a_gpu_fraction_shrinks_in_place_and_makes_room(sweep, folder, tmp_path):
+    def train(config):
+        tune.report(share())
+        note(tmp_path / "shrunk", os.getpid())
+        wait_until(lambda: len(notes(tmp_path / "shrunk")) >= 4)
+        tune.report(share())
+
+    def halve(controller, trial, result, scheduler):
+        assert trial in controller.get_live_trials()
+        return {"gpu": scheduler._base_trial_resources.required_resources["GPU"] / 2}
+
+    tuneyard.init(num_gpus=1)
+    scheduler = ResourceChangingScheduler(resources_allocation_function=halve)
+    results = sweep(tune.with_resources(train, {"gpu": 0.4}), num_samples=10, scheduler=scheduler)
+    assert all(history(result, "GPU") == [0.4, 0.2] for result in results)
+    assert all(len(set(history(result, "pid"))) == 1 for result in results)
+    assert most_at_once(folder, "running") == 4
+    assert most_at_once(folder, "paused") == 0
+
+
+def test_a_new_cpu_count_restarts_from_the_checkpoint_at_the_head_of_the_queue(
+    sweep, folder, tmp_path
+):
+    tuneyard.init(num_cpus=4)
+    space = {"rate": 1, "steps": 3, "log": tmp_path / "log"}
+    results = sweep(climb, space, num_samples=200, scheduler=resizing_to({"cpu": 2}))
+    assert results.num_terminated == 200
+    assert (restarts(tmp_path / "log"), repeated_steps(tmp_path / "log")) == (200, 0)
+    assert new_trials_that_jumped_the_queue(folder) == []
+    assert most_at_once(folder, "queued", "paused") <= 4
+
+
+def test_a_trial_without_a_checkpoint_keeps_its_cpus(sweep, tmp_path, caplog):
+    space = {"rate": 1, "steps": 3, "saves": False, "log": tmp_path / "log"}
+    sweep(climb, space, scheduler=resizing_to({"cpu": 2}))
+    assert restarts(tmp_path / "log") == 0
+    assert "only once it has a checkpoint" in caplog.text
+
+
+def test_growth_that_does_not_fit_waits_and_cannot_deadlock(sweep, tmp_path):
+    def train(config):
+        note(tmp_path / "started", 1)
+        wait_until(lambda: len(notes(tmp_path / "started")) == 2)
+        for _ in range(3):
+            tune.report(share())
+        while config["patient"] and share()["GPU"] < 0.9:
+            tune.report(share())
+        return share()
+
+    tuneyard.init(num_gpus=1)
+    space = {"patient": tune.grid_search([False, True])}
+    hasty, patient = sweep(
+        tune.with_resources(train, {"gpu": 0.5}), space, scheduler=resizing_to({"gpu": 0.9})
+    )
+    assert set(history(hasty, "GPU")) == {0.5}
+    assert patient.metrics["GPU"] == 0.9
+
+
+def test_a_share_that_could_never_fit_is_refused_and_the_trial_goes_on(sweep, caplog):
+    (result,) = sweep(
+        lambda config: [tune.report(share()) for _ in range(2)] and None,
+        scheduler=resizing_to({"cpu": 64}),
+    )
+    assert history(result, "CPU") == [1, 1]
+    assert "keeps its share: it needs 64 CPU and this machine has 2 CPU" in caplog.text
+
+
+def sharing(config):
+    for step in range(load_state(default=0), 4):
+        report_with_state(share(), step + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "bundles"),
+    [
+        ({}, [{"CPU": 8}]),
+        ({"increase_by": {"CPU": 2}, "increase_by_times": 2}, [{"CPU": 5}]),
+        ({"add_bundles": True, "reserve_resources": {"CPU": 5}}, [{"CPU": 1}] * 3),
+    ],
+)
+def test_distribute_resources_gives_a_lone_trial_what_is_free(sweep, options, bundles):
+    tuneyard.init(num_cpus=8)
+    scheduler = ResourceChangingScheduler(
+        resources_allocation_function=DistributeResources(**options)
+    )
+    (result,) = sweep(sharing, scheduler=scheduler)
+    assert result._trial.placement_group_factory.bundles == bundles
+    assert history(result, "CPU") == [1] + [sum(bundle["CPU"] for bundle in bundles)] * 3
+
+
+def test_a_restore_keeps_the_share_that_the_scheduler_chose(sweep, folder, tmp_path):
+    with pytest.raises(ConnectionAbortedError):
+        sweep(
+            sharing, scheduler=ResourceChangingScheduler(), callbacks=[Crash(tmp_path / "flag", 2)]
+        )
+    (result,) = tune.Tuner.restore(folder, sharing).fit()
+    assert history(result, "CPU") == [1, 2, 2, 2]
