@@ -2,14 +2,22 @@
 
 import argparse
 import os
+from pathlib import Path
 
-from benchmarks import overhead
+from benchmarks import curves, memory, overhead
 
-BENCHMARKS = {"trials": overhead.trials, "scale": overhead.scale}
+BENCHMARKS = {
+    "trials": overhead.trials,
+    "scale": overhead.scale,
+    "checkpoints": memory.checkpoints,
+    "sizing": memory.sizing,
+    "curves": curves.curves,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--curves", type=Path, metavar="FILE", help="recorded learning curves")
 options = parser.parse_args()
 for name in set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {name!r}")
