@@ -1,25 +1,32 @@
 """The core against a model of its agents, which keeps books of its own."""
 
+import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tuneyard.core import commands, events
-from tuneyard.core.lifecycle import Footprint, Goal, Outcome, Phase
+from tuneyard.core.lifecycle import Footprint, Goal, Outcome, Phase, Purpose
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
 
 PIECES = [(), (), (150,), (400,), (600,), (1000,), (1000, 1000), (600, 600)]
+PURPOSES = [Purpose.WORKERS, Purpose.WORKERS, Purpose.SERVICE, Purpose.TRIAL_SERVICE]
 
 requests = st.builds(
     lambda cpu, memory, gpus: Request({"CPU": cpu} | ({"memory": memory} if memory else {}), gpus),
     st.sampled_from([500, 1000, 1000, 2000, 4000]),
     st.sampled_from([0, 3, 6]),
     st.sampled_from(PIECES),
+)
+gangs = st.lists(
+    st.sampled_from([Request({"CPU": 1000}), Request(gpus=(400,)), Request({"memory": 3})]),
+    min_size=1,
+    max_size=3,
 )
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=2)
 picks = st.integers(0, 100)
@@ -40,11 +47,17 @@ class Process:
     parked: bool = False
     suspended: bool = False
     replaced: bool = False
+    asking: bool = False
+    workers: int | None = None
+    below: dict = field(default_factory=dict)
+    """The shares of each placed claim of its own."""
+    awaited: set = field(default_factory=set)
+    """The services that its workers wait for."""
 
     def holds(self):
         if self.parked:
             return {"memory": min(self.size, self.share.amounts.get("memory", 0))}
-        share = self.share
+        share = self.share.without_cpu() if self.asking or self.workers else self.share
         if isinstance(self.doing, commands.Reshare):
             share = share.union(self.doing.share)
         return {**share.amounts, **share.gpus}
@@ -65,7 +78,7 @@ class Cluster(RuleBasedStateMachine):
     def boot(self, nodes, first, rules):
         self.core, self.rules = Core(rules), rules
         self.count, self.processes, self.final, self.stopped = 0, {}, {}, set()
-        self.failures = Counter()
+        self.failures, self.claims, self.services, self.sacrificed = Counter(), {}, {}, set()
         self.grants = [
             Grant(f"n{n}", {"CPU": cpus * 1000, "memory": 8}, {f"g{g}": 1000 for g in range(gpus)})
             for n, (cpus, gpus) in enumerate(nodes)
@@ -81,6 +94,9 @@ class Cluster(RuleBasedStateMachine):
 
     def obey(self, orders):
         for order in orders:
+            if isinstance(order, commands.Placed | commands.Refused):
+                self.concluded(order)
+                continue
             assert order.trial not in self.final
             process = self.processes.get(order.trial)
             match order:
@@ -96,10 +112,17 @@ class Cluster(RuleBasedStateMachine):
                 case commands.Dismiss():
                     assert order.waiting == (process.doing == "waiting")
                     no_work_is_lost = process.saved or process.replaced
-                    assert no_work_is_lost or order.trial in self.stopped
+                    assert no_work_is_lost or order.trial in self.stopped | self.sacrificed
+                    self.sacrificed.discard(order.trial)
                     process.doing = "leaving"
-                case commands.WantCheckpoint() | commands.Warned():
+                case commands.WantCheckpoint() | commands.Warned() | commands.Unpaused():
                     pass
+                case commands.Answer() if process.workers:
+                    process.awaited.clear()
+                case commands.Answer():
+                    assert (process.doing, process.asking) == ("waiting", True)
+                    assert (process.parked, process.suspended) == (False, False)
+                    process.doing, process.asking = "working", False
                 case _:
                     assert (process.doing, process.attempt) == ("waiting", order.attempt)
                     assert process.suspended == isinstance(order, commands.Restore)
@@ -108,7 +131,26 @@ class Cluster(RuleBasedStateMachine):
                     if isinstance(order, commands.Proceed):
                         process.doing, process.saved = "working", False
 
+    def concluded(self, order):
+        trial, purpose, wanted = self.claims[order.claim]
+        if isinstance(order, commands.Refused):
+            return
+        assert [sum(s.gpus.values()) for s in order.shares] == [sum(r.gpus) for r in wanted]
+        if purpose is Purpose.SERVICE:
+            self.services[order.claim] = order.shares
+            return
+        process = self.processes[trial]
+        process.below[order.claim] = order.shares
+        if purpose is Purpose.WORKERS:
+            assert (process.doing, process.parked, process.suspended) == ("waiting", False, False)
+            process.doing, process.asking, process.workers = "working", False, order.claim
+
     def changed(self, change, process):
+        if "break a deadlock with" in change.reason and change.phase is Phase.LEAVING:
+            assert not any(map(self.is_at_work, self.processes.values()))
+            self.sacrificed.add(change.trial)
+        if "there no longer" in change.reason:
+            self.sacrificed.add(change.trial)
         self.failures[change.trial] += change.failed
         if change.phase in (Phase.DONE, Phase.FAILED):
             assert process is None
@@ -121,6 +163,9 @@ class Cluster(RuleBasedStateMachine):
         trials = [trial for trial, process in self.processes.items() if wanted(process)]
         return trials[index % len(trials)] if trials else None
 
+    def is_at_work(self, process):
+        return process.doing != "waiting" and not (process.doing == "working" and process.awaited)
+
     def feasible(self, request):
         return any(
             all(amount <= grant.amounts[name] for name, amount in request.amounts.items())
@@ -132,12 +177,12 @@ class Cluster(RuleBasedStateMachine):
     def submit(self, request):
         self.count += 1
         self.tell(events.Submitted(self.count - 1, request))
-        assert (self.count - 1 in self.final) == (not self.feasible(request))
+        assert self.services or (self.count - 1 in self.final) == (not self.feasible(request))
 
     @rule()
     def decide(self):
         self.obey(self.core.decide())
-        at_work = any(process.doing != "waiting" for process in self.processes.values())
+        at_work = any(map(self.is_at_work, self.processes.values()))
         if not at_work and not any(node.foreign for node in self.core.ledger.nodes.values()):
             # Nothing more will happen, so only the scheduler may be what they wait for.
             assert all(trial.phase is Phase.PAUSED for trial in self.core.trials.values())
@@ -148,6 +193,7 @@ class Cluster(RuleBasedStateMachine):
     def report(self, index, saved, can_save, goal, then):
         if (trial := self.pick(index, lambda process: process.doing == "working")) is not None:
             process = self.processes[trial]
+            can_save &= not process.workers
             process.doing, process.saved, process.can_save = "waiting", saved, can_save
             self.tell(events.Reported(trial, process.attempt, saved, can_save))
             self.steer(trial, goal)
@@ -176,6 +222,42 @@ class Cluster(RuleBasedStateMachine):
             gpu = int(process.on_gpu)
             footprint = Footprint(process.size - gpu, gpu, works, process.suspended)
             self.tell(events.Measured(trial, process.attempt, footprint))
+
+    @alive
+    @rule(index=picks, purpose=st.sampled_from(PURPOSES), wanted=gangs, again=st.booleans())
+    def claim(self, index, purpose, wanted, again):
+        trial = self.pick(index, lambda process: process.doing == "working")
+        if trial is None or (self.processes[trial].workers and purpose is Purpose.WORKERS):
+            return
+        process, number = self.processes[trial], len(self.claims) + 1
+        wanted = tuple(wanted if purpose is Purpose.WORKERS else wanted[:1])
+        pending = [c.number for c in self.core._state.admission.claims if c.owner is None]
+        if again and pending and purpose is Purpose.SERVICE:
+            number = pending[0]
+        self.claims.setdefault(number, (trial, purpose, wanted))
+        if process.workers:
+            process.awaited.add(number)
+        else:
+            process.doing, process.asking, process.saved = "waiting", True, False
+        self.tell(events.Claimed(number, purpose, wanted, (trial, process.attempt)))
+        self.decide()
+
+    @alive
+    @rule(index=picks)
+    def disband(self, index):
+        trial = self.pick(index, lambda process: process.doing == "working" and process.workers)
+        if trial is not None:
+            process = self.processes[trial]
+            claim, process.workers = process.workers, None
+            process.doing, process.asking, process.saved = "waiting", True, False
+            process.awaited.clear()
+            del process.below[claim]
+            self.tell(events.Released(claim))
+
+    @precondition(lambda self: self.services)
+    @rule()
+    def end_service(self):
+        self.tell(events.Released(self.services.popitem()[0]))
 
     @alive
     @rule(index=picks, outcome=st.sampled_from(Outcome))
@@ -225,6 +307,12 @@ class Cluster(RuleBasedStateMachine):
             for process in self.processes.values():
                 if process.share.node == grant.node:
                     held.update(process.holds())
+            below = [
+                claim for process in self.processes.values() for claim in process.below.values()
+            ]
+            for share in itertools.chain(*below, *self.services.values()):
+                if share.node == grant.node:
+                    held.update({**share.amounts, **share.gpus})
             assert held <= Counter({**grant.amounts, **grant.gpus})
 
     @invariant()
@@ -240,14 +328,20 @@ class Cluster(RuleBasedStateMachine):
             return
         for trial in range(self.count):
             self.steer(trial, Goal.RUN)
-        for _ in range(10 * self.count + 1):
+        for _ in range(20 * self.count + 1):
             self.decide()
             self.nothing_is_overbooked()
             self.carry_out(0, works=True)
-            if (trial := self.pick(0, lambda process: process.doing == "working")) is not None:
+            if (
+                trial := self.pick(0, lambda p: p.doing == "working" and not p.awaited)
+            ) is not None:
                 attempt = self.processes.pop(trial).attempt
                 self.tell(events.Exited(trial, attempt, Outcome.RETURNED))
         assert len(self.final) == self.count
+        self.decide()
+        while self.services:
+            self.end_service()
+        assert not self.core._state.claims
         assert all(node.free == node.total for node in self.core.ledger.nodes.values())
         assert self.core.parking.used == 0
 

@@ -20,6 +20,10 @@ class TrialError(TuneError):
     """A trial ended in a way that has no exception of its own, such as a signal."""
 
 
+class ServiceError(TuneError):
+    """A service has died or ended, or clashes with the one of its name."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with its leading space, that names the nearest known word; or nothing."""
     close = get_close_matches(word, list(known), n=1)

@@ -19,7 +19,16 @@ class TrialMain(ModuleType):
     """The `__main__` of a trial, which starts out empty."""
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not CodeType:
+            return super().reducer_override(value)
+        # cloudpickle hides a function's file, without which a traceback shows no source.
+        build, fields = self.dispatch_table[CodeType](value)
+        return build, tuple(value.co_filename if f == "<dynamic-code>" else f for f in fields)
+
+
+class Packer(_Pickler):
     """Pickles a value, and notes which modules and which of `__main__`'s names it leans on."""
 
     def __init__(
@@ -43,7 +52,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class NamingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class NamingPickler(_Pickler):
     """Refers to the script's functions and classes by name, with a copy to fall back on.
 
     A restored config must hold the classes of the script that runs now, or `==` and `isinstance`

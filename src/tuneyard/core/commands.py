@@ -23,6 +23,10 @@ class Proceed(Order, frozen=True):
     checkpoint_wanted: bool = False
 
 
+class Answer(Order, frozen=True):
+    """Let an attempt, or its workers, out of their requests."""
+
+
 class Save(Order, frozen=True):
     """Answer a waiting attempt: write a checkpoint, then wait again."""
 
@@ -81,4 +85,18 @@ class Unpaused(Struct, frozen=True):
     trial: int
 
 
-Command = Order | Changed | Warned | Unpaused
+class Placed(Struct, frozen=True):
+    """Start the processes of a claim."""
+
+    claim: int
+    shares: list[Share]
+
+
+class Refused(Struct, frozen=True):
+    """A claim can never fit. An `Answer` follows for those who wait."""
+
+    claim: int
+    reason: str
+
+
+Command = Order | Changed | Warned | Unpaused | Placed | Refused

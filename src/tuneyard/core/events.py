@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tuneyard.core.lifecycle import Footprint, Goal, Outcome
+from tuneyard.core.lifecycle import Footprint, Goal, Outcome, Purpose
 from tuneyard.core.resources import Grant, Request, Share
 
 
@@ -75,8 +75,24 @@ class SaveWanted(Struct, frozen=True):
     trial: int
 
 
+class Claimed(Struct, frozen=True):
+    """An attempt, one of its workers, or the driver waits for this claim, which may be known."""
+
+    claim: int
+    purpose: Purpose
+    requests: tuple[Request, ...]
+    asker: tuple[int, int] | None = None
+    """A trial and its attempt."""
+
+
+class Released(Struct, frozen=True):
+    """The processes of a claim are gone. A trial whose workers they were waits for an answer."""
+
+    claim: int
+
+
 class Exited(Struct, frozen=True):
-    """An attempt's process and all of its descendants are gone."""
+    """An attempt's process, its workers, its own services and all their descendants are gone."""
 
     trial: int
     attempt: int
@@ -98,6 +114,8 @@ Event = (
     | Resized
     | Outdated
     | SaveWanted
+    | Claimed
+    | Released
     | Exited
     | Draining
 )

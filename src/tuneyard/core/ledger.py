@@ -23,6 +23,9 @@ class Stock:
         for device, amount in share.gpus.items():
             self.gpus[device] += sign * amount
 
+    def copy(self) -> "Stock":
+        return Stock(self.amounts.copy(), self.gpus.copy())
+
 
 @dataclass(slots=True)
 class Node:
@@ -85,6 +88,10 @@ class Ledger:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
 
+    @property
+    def place(self) -> str:
+        return "this machine" if len(self.nodes) == 1 else "the cluster"
+
     def grant(self, grant: Grant) -> None:
         node = self.nodes.setdefault(grant.node, Node(grant.node))
         node.total.add(grant, +1)
@@ -112,9 +119,13 @@ class Ledger:
                 return share
         return None
 
+    def set_aside(self, share: Share, sign: int) -> None:
+        """Count a booked share as no part of the machine, since no trial can outwait it."""
+        self.nodes[share.node].total.add(share, -sign)
+
     def occupy(self, share: Share) -> None:
         node = self.nodes[share.node]
-        if node.foreign:
+        if node.foreign is not None:
             self.release(node.foreign)
         node.foreign = share
         self.book(share)
@@ -150,7 +161,9 @@ class Ledger:
 
     def likeliest(self, request: Request) -> Share:
         """Where a request that does not fit now is closest to fitting."""
-        node = next(node for node in self.nodes.values() if node.fit(request, node.total))
+        node = next(
+            node for node in self.nodes.values() if node.fit(request, node.total) is not None
+        )
         taken: Counter[str] = Counter()
         for piece in sorted(request.gpus, reverse=True):
             cards = (c for c in node.total.gpus if piece == WHOLE or c not in node.exclusive)
@@ -171,13 +184,15 @@ class Ledger:
         return most
 
     def why_not_now(self, request: Request) -> str:
-        node = next(node for node in self.nodes.values() if node.fit(request, node.total))
+        node = next(
+            node for node in self.nodes.values() if node.fit(request, node.total) is not None
+        )
         needed, there = node.shortfall(request, node.free)
         return f"needs {needed}; free on {node.name}: {there}"
 
     def why_never(self, request: Request) -> str | None:
         """Why a request would not fit even with nothing else running, or None if it would."""
-        if any(node.fit(request, node.total) for node in self.nodes.values()):
+        if any(node.fit(request, node.total) is not None for node in self.nodes.values()):
             return None
         node = next(iter(self.nodes.values()))
         needed, there = node.shortfall(request, node.total)

@@ -1,6 +1,6 @@
 """What the core knows about one trial."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -50,6 +50,31 @@ class Footprint(Struct, frozen=True):
     """Its GPU memory is in host memory for now."""
 
 
+class Purpose(Enum):
+    """What a claim is for."""
+
+    WORKERS = auto()
+    TRIAL_SERVICE = auto()
+    SERVICE = auto()
+    """One that lasts for the experiment."""
+    RETURN = auto()
+    """The CPU that a trial lent while it waited."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A request for more, made by something that may already hold a share."""
+
+    number: int
+    purpose: Purpose
+    requests: tuple[Request, ...]
+    owner: "TrialState | None"
+    asker: "Process | None"
+    """The first to ask, for as long as it lives."""
+    shares: list[Share] = field(default_factory=list)
+    pending: bool = True
+
+
 @dataclass(slots=True)
 class Process:
     """The attempt that a trial has alive."""
@@ -75,6 +100,25 @@ class Process:
     unwanted: str = ""
     """Why it should exit as soon as that loses no work."""
     footprint: Footprint | None = None
+    asking: bool = False
+    """It waits in a request, not in `report()`, and so is in the middle of a step."""
+    awaited: list[Claim] = field(default_factory=list)
+    """The claims for which it, or one of its workers, waits."""
+    owned: list[Claim] = field(default_factory=list)
+    """Its workers and its own services, once they are placed."""
+    reserved: list[tuple[Request, Share]] = field(default_factory=list)
+    """Booked for what it is known to ask for later."""
+    giving_way: str = ""
+    """Why it should pause, whatever its goal."""
+
+    @property
+    def has_workers(self) -> bool:
+        return any(claim.purpose is Purpose.WORKERS for claim in self.owned)
+
+    def holdings(self) -> list[Share]:
+        """All that its exit would free."""
+        below = (share for claim in self.owned for share in claim.shares)
+        return list(filter(None, [self.held, *below, *(share for _, share in self.reserved)]))
 
     @property
     def suspended(self) -> bool:
@@ -104,3 +148,7 @@ class TrialState:
     phase: Phase = Phase.QUEUED
     process: Process | None = None
     reason: str = ""
+    nested: tuple[Request, ...] = ()
+    """What it will ask for once it runs. It starts only with room for that too."""
+    yields_to: Claim | None = None
+    """It gave way for this claim, and stays out until that is placed."""

@@ -2,13 +2,13 @@
 
 from typing import assert_never
 
-from tuneyard.core import events
+from tuneyard.core import claims, events
 from tuneyard.core.admission import Rank
 from tuneyard.core.commands import Command, Warned
 from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
 from tuneyard.core.resources import MEMORY, Request
 from tuneyard.core.settling import INTERRUPTED, RESIZED, settle
-from tuneyard.core.starting import admit
+from tuneyard.core.starting import admit, serve, unblock_claims
 from tuneyard.core.state import Rules, State
 
 _RECONFIGURED = "restarts with its new config"
@@ -40,10 +40,13 @@ class Core:
     def has_processes(self) -> bool:
         return bool(self.running or self.parking)
 
+    def has_pending_service(self) -> bool:
+        return any(claim.owner is None for claim in self._state.admission.claims)
+
     def count_active(self) -> int:
-        """The processes that are not just resting in a pause."""
-        parked = [t for t in self.parking if t not in self.running]
-        return len(self.running) + len(parked) - len(self.parking.resting())
+        """The processes that are neither resting in a pause nor waiting for a claim."""
+        at_work = [p for _, p in self._state.processes() if p.parked or not p.awaited]
+        return len(at_work) - len(self.parking.resting())
 
     def expects(self, trial: int, attempt: int) -> bool:
         """Whether a report from this attempt still counts."""
@@ -55,7 +58,7 @@ class Core:
         state = self._state
         if state.draining or state.slots() == 0:
             return False
-        reclaimable = [process.held for _, process in state.parking.reclaimable()]
+        reclaimable = [s for _, process in state.parking.reclaimable() for s in process.holdings()]
         fits = state.admission.has_room(request, reclaimable)
         return fits and not state.parking.is_crowded(len(state.running))
 
@@ -74,6 +77,14 @@ class Core:
                 if trial := self.trials.get(event.trial):
                     state.unsettled[trial] = None
                     self._wish(trial, event)
+            case events.Claimed(asker=None):
+                claims.ask(state, event, None)
+            case events.Claimed():
+                if event.asker and self.expects(*event.asker):
+                    claims.ask(state, event, self.trials[event.asker[0]])
+            case events.Released():
+                if claim := state.claims.get(event.claim):
+                    claims.release(state, claim)
             case events.Granted():
                 self.ledger.grant(event.grant)
                 if state.rules.paused_memory is None:
@@ -94,6 +105,21 @@ class Core:
 
     def decide(self) -> list[Command]:
         state = self._state
+        self._come_to_rest()
+        while state.admission.claims:
+            unblock_claims(state)
+            if not (state.unsettled or state.stirred):
+                break
+            self._come_to_rest()
+        return self._take_commands()
+
+    def place_claims(self) -> list[Command]:
+        """Place the claims that fit as things stand, and decide nothing else."""
+        serve(self._state, 0, in_order=True)
+        return self._take_commands()
+
+    def _come_to_rest(self) -> None:
+        state = self._state
         while state.unsettled or state.stirred:
             # Growth is booked first, so that a trial learns of it in this very answer.
             if state.stirred:
@@ -103,15 +129,12 @@ class Core:
             for trial in unsettled:
                 if trial.process:
                     settle(state, trial, trial.process)
-        return self._take_commands()
 
     def _submitted(self, event: events.Submitted) -> None:
         trial = TrialState(event.trial, event.request, event.attempt, event.failures, event.goal)
         self.trials[trial.number] = trial
         if trial.goal is Goal.STOP:
             self._state.change(trial, Phase.DONE, "stopped")
-        elif reason := self.ledger.why_never(trial.request):
-            self._state.change(trial, Phase.FAILED, reason)
         else:
             self._state.rest(trial, "restored" if trial.attempt else "")
 
@@ -122,7 +145,7 @@ class Core:
         process.waiting, process.busy = True, False
         process.saved, process.can_save = event.saved, event.can_save
         process.save_wanted &= not event.saved
-        if not process.parked and process.held != process.told:
+        if not (process.parked or process.has_workers) and process.held != process.told:
             # Only now is it sure to have let go of what lies beyond the share that it was told.
             target, kept = process.target, process.told
             if target and process.held.covers(target):
@@ -130,6 +153,7 @@ class Core:
             self._state.rebook(process, kept)
         self._state.unsettled[self.trials[event.trial]] = None
         if process.parked:
+            self._state.stirred = True
             self._state.revisit_waiting()
 
     def _measured(self, event: events.Measured) -> None:
@@ -139,6 +163,7 @@ class Core:
             process.waiting, process.busy, process.footprint = True, False, event.footprint
             if not event.footprint.suspended:
                 self.parking.refund(trial)
+            self._state.stirred |= process.asking
             self._state.revisit_waiting()
 
     def _wish(
@@ -174,7 +199,7 @@ class Core:
         trial.request, state.stirred = request, True
         if process:
             target = process.told.resized(request)
-            process.target = target if target and self.ledger.allows(target) else None
+            process.target = target if target is not None and self.ledger.allows(target) else None
             state.admission.grow(trial)
 
     def _exited(self, event: events.Exited) -> None:
@@ -184,6 +209,7 @@ class Core:
         trial, outcome = self.trials[event.trial], event.outcome
         trial.process, state.stirred = None, True
         self.ledger.release(process.held)
+        claims.release_all(state, trial, process)
         state.stop_running(trial)
         self.parking.refund(trial)
         state.revisit_waiting()

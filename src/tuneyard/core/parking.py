@@ -45,7 +45,7 @@ class Parking:
 
     def reclaimable(self) -> list[tuple[TrialState, Process]]:
         """Those that hold something in the ledger, and could give it up without loss."""
-        return [entry for entry in self.resting() if entry[1].storable and entry[1].held.amounts]
+        return [entry for entry in self.resting() if entry[1].storable and entry[1].holdings()]
 
     def is_still(self) -> bool:
         return len(self.resting()) == len(self._charges)

@@ -34,12 +34,17 @@ class Share(Struct, frozen=True):
         return Share(self.node, amounts - Counter(other.amounts), gpus - Counter(other.gpus))
 
     def covers(self, other: "Share") -> bool:
-        missing = other.beyond(self)
-        return not (missing.amounts or missing.gpus)
+        return not other.beyond(self)
 
     def union(self, other: "Share") -> "Share":
         amounts, gpus = Counter(self.amounts), Counter(self.gpus)
         return Share(self.node, amounts | Counter(other.amounts), gpus | Counter(other.gpus))
+
+    def without_cpu(self) -> "Share":
+        return Share(self.node, {k: n for k, n in self.amounts.items() if k != CPU}, self.gpus)
+
+    def __bool__(self) -> bool:
+        return bool(self.amounts or self.gpus)
 
     def resized(self, request: Request) -> "Share | None":
         """The request on this share's devices, if a running process can take that up.

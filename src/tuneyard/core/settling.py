@@ -1,5 +1,6 @@
 """Taking a process one step towards its trial's goal, by the cheapest way that loses no work."""
 
+from tuneyard.core import claims
 from tuneyard.core.commands import (
     Measure,
     Proceed,
@@ -64,12 +65,17 @@ def _stay_parked(state: State, trial: TrialState, process: Process) -> None:
 
 def _answer(state: State, trial: TrialState, process: Process) -> None:
     whom = trial.number, trial.attempt
-    pausing = trial.goal is Goal.PAUSE and not state.draining
+    pausing = (trial.goal is Goal.PAUSE or bool(process.giving_way)) and not state.draining
     target = process.target
     if trial.phase is Phase.LEAVING:
         state.change(trial, Phase.RUNNING, "it had nothing to save")
     if process.suspended and not pausing:
         state.order(process, Restore(*whom))
+    elif process.asking:
+        if not (pausing and _pause(state, trial, process)):
+            if process.giving_way:
+                process.giving_way, state.stirred = "", True
+            claims.answer(state, trial, process)
     elif process.save_wanted and process.savable:
         state.order(process, Save(*whom))
     elif (
@@ -90,7 +96,9 @@ def _pause(state: State, trial: TrialState, process: Process) -> bool:
     """Take the next step of a pause, or return False if no tier is open."""
     parking, footprint = state.parking, process.footprint
     obstacle = "paused_memory is 0"
-    if parking.budget:
+    if process.has_workers:
+        obstacle = "workers cannot be parked"
+    elif parking.budget:
         if footprint is None:
             state.order(process, Measure(trial.number, trial.attempt))
             return True
@@ -108,8 +116,9 @@ def _pause(state: State, trial: TrialState, process: Process) -> bool:
     if process.storable:
         _leave(state, trial, process, f"stored, since {obstacle}")
         return True
-    text = f"cannot pause, and keeps running: {obstacle}, and it has no checkpoint. {_ADVICE}."
-    state.commands.append(Warned(trial.number, "pause", text))
+    if process.knows_checkpoint_is_wanted and not process.asking:
+        text = f"cannot pause, and keeps running: {obstacle}, and it has no checkpoint. {_ADVICE}."
+        state.commands.append(Warned(trial.number, "pause", text))
     return False
 
 
@@ -128,14 +137,16 @@ def _park(state: State, trial: TrialState, process: Process, footprint: Footprin
         state.stop_running(trial)
         state.rebook(process, kept_while_parked(process.held, footprint))
         tier = "suspended" if footprint.suspended else "parked"
-        state.rest(trial, f"{tier}, holding {format_bytes(size)}")
+        why = f": {process.giving_way}" if process.giving_way else ""
+        state.rest(trial, f"{tier}, holding {format_bytes(size)}{why}")
 
 
 def _why_leave(state: State, process: Process) -> str:
     if state.draining:
         return INTERRUPTED
-    return process.unwanted or ("" if process.target else RESIZED)
+    return process.unwanted or (RESIZED if process.target is None else "")
 
 
 def _wants_checkpoint(state: State, trial: TrialState, process: Process) -> bool:
-    return trial.goal is Goal.PAUSE or process.save_wanted or bool(_why_leave(state, process))
+    pausing = trial.goal is Goal.PAUSE or bool(process.giving_way)
+    return pausing or process.save_wanted or bool(_why_leave(state, process))

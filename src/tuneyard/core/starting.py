@@ -1,33 +1,67 @@
 """Starting and waking the trials that have room, and making room when none will come by itself."""
 
+from tuneyard.core import claims, yielding
+from tuneyard.core.admission import Booking
 from tuneyard.core.commands import Start, Unpaused, Warned
-from tuneyard.core.lifecycle import Goal, Phase, Process, TrialState
-from tuneyard.core.resources import Share
+from tuneyard.core.lifecycle import Goal, Phase, Process, Purpose, TrialState
 from tuneyard.core.state import State
 
 
 def admit(state: State) -> None:
-    for trial, share in state.admission.run(state.slots(), parked_only=state.draining):
-        _run(state, trial, share)
-    if state.admission.blocked:
+    serve(state, state.slots(), in_order=True)
+    if state.admission.blocked and not state.stirred:
         trial, reason = state.admission.blocked
         state.change(trial, Phase.QUEUED, reason)
-        if not _reclaim_for(state, trial) and state.is_still():
+        if not _reclaim_for(state, trial) and state.is_still() and not state.admission.contenders():
             _break_deadlock(state, trial, reason)
 
 
-def _run(state: State, trial: TrialState, share: Share) -> None:
+def unblock_claims(state: State) -> None:
+    """Call when all else has been decided."""
+    if contenders := state.admission.contenders():
+        deadlocked = yielding.is_deadlocked(state)
+        if deadlocked:
+            claims.recheck(state)
+            if (
+                state.stirred
+                or not yielding.is_deadlocked(state)
+                or serve(state, 0, in_order=False)
+            ):
+                return
+        # Workers can wait for trials to end. A service may be what lets them end.
+        if deadlocked or contenders[0].purpose is Purpose.SERVICE:
+            yielding.make_room(state, contenders[0], deadlocked)
+
+
+def serve(state: State, slots: int | None, in_order: bool) -> bool:
+    served, placed = state.admission.run(slots, in_order, parked_only=state.draining)
+    for trial, booking in placed:
+        _run(state, trial, booking)
+    for claim in served:
+        state.admission.claims.remove(claim)
+        claim.pending = False
+    # The experiment's services last, since one can end the trial that another claim is for.
+    for claim in reversed(served):
+        claims.place(state, claim)
+    state.stirred |= bool(served)
+    return bool(served or placed)
+
+
+def _run(state: State, trial: TrialState, booking: Booking) -> None:
     if process := trial.process:
-        process.held, process.parked = share, False
+        process.held, process.parked = process.held.union(process.told), False
+        process.giving_way = ""
         state.parking.refund(trial)
         state.change(trial, Phase.RUNNING, "woken")
         state.unsettled[trial] = None
         state.revisit_waiting()
+        state.stirred |= process.asking
         if process.target != process.told:
             state.admission.grow(trial)
             state.stirred = True
     else:
-        process = trial.process = Process(held=share, told=share, target=share)
+        share = booking.share
+        process = trial.process = Process(share, share, share, reserved=booking.reserved)
         trial.attempt += 1
         state.change(trial, Phase.RUNNING, f"attempt {trial.attempt} has room")
         state.commands.append(Start(trial.number, trial.attempt, share))
@@ -39,7 +73,7 @@ def _reclaim_for(state: State, blocked: TrialState) -> bool:
     victims = [entry for entry in state.parking.reclaimable() if entry[0] is not blocked]
     if not victims or not state.parking.is_still():
         return False
-    with state.ledger.supposing(released=[process.held for _, process in victims]):
+    with state.ledger.supposing(released=[s for _, process in victims for s in process.holdings()]):
         helps = state.admission.fits(blocked)
     if helps:
         state.evict(*victims[0], f"stored to make room for {blocked.number:05d}")
@@ -47,21 +81,18 @@ def _reclaim_for(state: State, blocked: TrialState) -> bool:
 
 
 def _break_deadlock(state: State, blocked: TrialState, reason: str) -> None:
-    """Nothing runs, so no wait will end by itself. None of the ways out loses work."""
-    placed = state.admission.run(1, in_order=False, parked_only=state.draining)
-    holders = [
-        trial
-        for trial, process in state.parking.resting()
-        if process.held.amounts and trial.phase is Phase.PAUSED
-    ]
-    if placed:
-        _run(state, *placed[0])
-    elif holders:
+    """Nothing runs, so no wait will end by itself. Only the last way out loses work."""
+    if serve(state, 1, in_order=False):
+        return
+    holders = [(trial, process) for trial, process in state.parking.resting() if process.holdings()]
+    paused = [trial for trial, _ in holders if trial.phase is Phase.PAUSED]
+    if paused:
         text = f"runs on although it was paused: it holds what {blocked.number:05d} waits for."
-        state.commands.append(Warned(holders[0].number, "deadlock", text))
-        state.commands.append(Unpaused(holders[0].number))
-        holders[0].goal = Goal.RUN
-        state.rest(holders[0], "resumed to break a deadlock")
-    elif not state.draining:
-        text = f"waits for other programs to free memory. It {reason}. A smaller share may fit."
+        state.commands.append(Warned(paused[0].number, "deadlock", text))
+        state.commands.append(Unpaused(paused[0].number))
+        paused[0].goal = Goal.RUN
+        state.rest(paused[0], "resumed to break a deadlock")
+    elif not (state.draining or yielding.restart_for(state, blocked, holders)):
+        way_out = "Ask for a smaller share, or call tuneyard.init(wait_for_memory=False)."
+        text = f"waits for other programs to free memory. It {reason}. {way_out}"
         state.commands.append(Warned(blocked.number, "occupied", text))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tuneyard.core.admission import Admission, Rank
 from tuneyard.core.commands import Changed, Command, Dismiss, Order
 from tuneyard.core.ledger import Ledger
-from tuneyard.core.lifecycle import Goal, Phase, Process, TrialState
+from tuneyard.core.lifecycle import Claim, Goal, Phase, Process, TrialState
 from tuneyard.core.parking import Parking
 from tuneyard.core.resources import Share
 
@@ -30,6 +30,7 @@ class State:
         """Those not yet in a final phase, so that no cost grows with the finished ones."""
         self.running: dict[TrialState, Process] = {}
         """The processes that are not parked."""
+        self.claims: dict[int, Claim] = {}
         self.unsettled: dict[TrialState, None] = {}
         """Trials that the next decision must look at."""
         self.stirred = False
@@ -40,6 +41,10 @@ class State:
     def slots(self) -> int | None:
         cap = self.rules.max_running
         return None if cap is None else cap - len(self.running)
+
+    def processes(self) -> list[tuple[TrialState, Process]]:
+        trials = dict.fromkeys([*self.running, *self.parking])
+        return [(trial, trial.process) for trial in trials if trial.process]
 
     def is_still(self) -> bool:
         """Whether no process is doing anything, so that no event is on its way."""
@@ -65,8 +70,10 @@ class State:
         self, trial: TrialState, reason: str, rank: Rank = Rank.STARTED, failed: bool = False
     ) -> None:
         """Put a trial that is not running where its goal says."""
+        if trial.process is None and (never := self.ledger.why_never(trial.request)):
+            self.change(trial, Phase.FAILED, never, failed)
         # While draining, a parked trial is woken in the hope that it will save.
-        if trial.goal is Goal.RUN or (self.draining and trial.process):
+        elif trial.goal is Goal.RUN or (self.draining and trial.process):
             self.change(trial, Phase.QUEUED, reason, failed)
             self.admission.enqueue(trial, rank if trial.attempt else Rank.NEW)
             self.stirred = True

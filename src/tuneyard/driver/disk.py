@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import merit
+from tuneyard.common.notices import Notices
 from tuneyard.core.resources import format_bytes
 from tuneyard.driver.plan import Plan
 from tuneyard.store.experiment import Experiment
@@ -15,7 +16,7 @@ from tuneyard.store.trial import StoredCheckpoint, Trial
 
 
 class DiskBudget:
-    def __init__(self, plan: Plan, experiment: Experiment) -> None:
+    def __init__(self, plan: Plan, experiment: Experiment, notices: Notices) -> None:
         self.waiting: dict[Trial, int | None] = {}
         self._plan = plan
         self._experiment = experiment
@@ -26,6 +27,17 @@ class DiskBudget:
             s.size for trial in experiment.checkpoint_holders for s in trial.checkpoints.values()
         )
         self._largest = max(sizes, default=0)
+        self._notices = notices
+        if limit is not None and not ((plan.metric and plan.mode) or plan.retention.attribute):
+            notices.tell(
+                "unranked",
+                "max_total_size will drop the oldest trials' checkpoints first. To keep the best "
+                "trial's, give TuneConfig a metric and a mode.",
+            )
+
+    @property
+    def lacks_a_size(self) -> bool:
+        return not (self._largest or math.isinf(self._limit))
 
     def ask(self, trial: Trial, size: int | None) -> None:
         self._writing.pop(trial, None)
@@ -48,9 +60,14 @@ class DiskBudget:
         if not live or math.isinf(self._limit):
             return True
         best = self._best_finished()
-        return (
-            live + 2 + (len(self._precious(best)) if best else 0)
-        ) * self._largest <= self._limit
+        needed = (live + 2 + (len(self._precious(best)) if best else 0)) * self._largest
+        if needed > self._limit:
+            self._notices.tell(
+                "held back",
+                f"max_total_size has room for {live} unfinished trials with checkpoints of "
+                f"{format_bytes(self._largest)}. The rest wait, so fewer are compared.",
+            )
+        return needed <= self._limit
 
     def grant(self, stuck: bool = False) -> list[Trial]:
         """Those that may write now. `stuck` says that no room will come free by itself."""
@@ -92,7 +109,8 @@ class DiskBudget:
             yield from (
                 (trial, s) for n, s in trial.checkpoints.items() if n not in precious[trial]
             )
-        for trial in holders:
+        # A failed trial's go last among these, since a restore may take it up.
+        for trial in sorted(holders, key=lambda trial: trial.status == Trial.ERROR):
             if trial.is_finished() and trial is not best:
                 yield from ((trial, trial.checkpoints[number]) for number in precious[trial])
         for trial in holders[:-1]:
@@ -125,9 +143,11 @@ class DiskBudget:
         kept = self._experiment.checkpoint_bytes - sum(
             stored.size for _, stored in self._expendable()
         )
+        live = sum(not other.is_finished() for other in self._experiment.trials)
+        enough = (live + 3) * self._largest
         return StorageError(
             f"max_total_size ({format_bytes(self._limit)}) is too small to go on: {trial} needs "
             f"{format_bytes(size or self._largest)} for a checkpoint, and {format_bytes(kept)} are "
-            "resume points or the best trial's. Nothing is lost. To go on with more: "
+            f"resume points or the best trial's. Nothing is lost. Allow {format_bytes(enough)}: "
             f"Tuner.restore({str(self._experiment.folder)!r}, trainable, max_total_size=...)"
         )

@@ -5,15 +5,36 @@ from tuneyard.common.plain import plain
 from tuneyard.core.events import Exited, Measured, Occupied, Reported
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.driver.registry import Registry
-from tuneyard.node.messages import Examined, Foreign, FromAgent, Gone, Heard, Notice, Returned
+from tuneyard.node.messages import (
+    About,
+    Examined,
+    Foreign,
+    FromAgent,
+    Gone,
+    Heard,
+    Notice,
+    Returned,
+)
 from tuneyard.store import database
 from tuneyard.store.trial import Ending, Trial
-from tuneyard.worker.messages import DiskFull, DiskWanted, Report
+from tuneyard.worker.messages import (
+    Disband,
+    DiskFull,
+    DiskWanted,
+    Mail,
+    Remark,
+    Report,
+    ServiceWanted,
+    WorkersWanted,
+)
 
 
 def hear(registry: Registry, message: FromAgent) -> None:
     trials = registry.experiment.trials
     match message:
+        case About() if message.trial < 0:
+            if gone := registry.nesting.hear_helper(message):
+                _gone(registry, trials[gone.trial], gone)
         case Heard(message=DiskFull(cause)):
             raise database.unwritable(registry.experiment.folder, cause)
         case Heard() | Returned() if not registry.core.expects(message.trial, message.attempt):
@@ -22,11 +43,15 @@ def hear(registry: Registry, message: FromAgent) -> None:
             _reported(registry, trials[message.trial], report, message.peaks)
         case Heard(message=DiskWanted(size)):
             registry.disk.ask(trials[message.trial], size)
+        case Heard(message=WorkersWanted() | Disband() | Mail() | ServiceWanted() as request):
+            registry.nesting.hear_trial(trials[message.trial], request)
+        case Heard(message=Remark(text)):
+            registry.notices.tell(text, f"{trials[message.trial]} {text}")
         case Returned():
             _returned(registry, trials[message.trial])
         case Examined():
             registry.tell(Measured(message.trial, message.attempt, message.footprint))
-        case Gone():
+        case Gone() if not registry.nesting.keeps_back(message):
             _gone(registry, trials[message.trial], message)
         case Foreign():
             registry.tell(Occupied(message.share))
@@ -39,6 +64,7 @@ def hear(registry: Registry, message: FromAgent) -> None:
 def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str, int]) -> None:
     metrics, staged, step = report.metrics, report.staged, report.progress.step
     registry.disk.release(trial)
+    trial.can_save = report.can_save
     if report.can_resume and not trial.can_resume:
         trial.can_resume = True
         registry.experiment.touch(trial)

@@ -12,6 +12,7 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.events import Granted
 from tuneyard.core.machine import Core
+from tuneyard.driver import standing
 from tuneyard.driver.loop import Driver
 from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.registry import Registry, never_runs
@@ -72,6 +73,8 @@ def refuse_if_reimported() -> None:
 
 def _core(plan: Plan, engine: Engine) -> Core:
     core = Core(plan.rules)
+    for share in standing.shares():
+        engine.set_aside(share)
     for grant in engine.grants():
         core.handle(Granted(grant))
     if not callable(plan.resources) and (why := core.ledger.why_never(as_request(plan.resources))):
@@ -85,7 +88,7 @@ def _program(plan: Plan, folder: Path) -> Iterator[Program]:
     try:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            modules = write_payload(plan.trainable, plan.trainable_name, payload)
+            modules = write_payload(plan.trainable, f"the trainable {plan.trainable_name}", payload)
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {folder}: {error}. Free some space, or choose another "

@@ -7,8 +7,10 @@ So nothing is acknowledged, and no attempt starts, that a crash could make the j
 import math
 import time
 
-from tuneyard.core.commands import Start
+from tuneyard.core.commands import Dismiss, Start
 from tuneyard.core.events import Draining
+from tuneyard.driver import standing
+from tuneyard.driver.desk import Desk
 from tuneyard.driver.factory import TrialFactory
 from tuneyard.driver.intake import hear
 from tuneyard.driver.orders import for_agent
@@ -16,9 +18,9 @@ from tuneyard.driver.plan import Revival
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.engines.base import Engine
-from tuneyard.node.messages import FromAgent, Tell
+from tuneyard.node.messages import About, FromAgent, Tell
 from tuneyard.store.trial import Ending, Trial
-from tuneyard.worker.messages import DiskGranted
+from tuneyard.worker.messages import DiskGranted, Leave
 
 SCHEDULER_PATIENCE = 30.0
 """Seconds that a scheduler may leave every trial paused, when no new one can start."""
@@ -36,14 +38,33 @@ class Driver:
         self._control = registry.control
         self._advisors = registry.advisors
         experiment = self._experiment = registry.experiment
-        prefix = experiment.journal.meta()["prefix"].decode()
-        self._factory = TrialFactory(registry.plan, experiment.folder, prefix, experiment.trials)
+        self._helpers = registry.nesting.helpers
+        self._desk = Desk(str(experiment.folder), registry.nesting, self._pump)
+        self._unheard: list[FromAgent] = []
+        self._factory = TrialFactory(
+            registry.plan, experiment.folder, registry.prefix, experiment.trials
+        )
         self._may_write: list[Trial] = []
         self._stopped = False
         self._deadline = math.inf
         self._stalled_since = math.inf
 
     def run(self, revival: Revival, interrupts: Interrupts) -> None:
+        with standing.serving(self._desk):
+            try:
+                self._run_trials(revival, interrupts)
+                self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)
+                self._commit()
+                self._registry.nesting.services.end(None)
+                while self._helpers.alive and self._pump():
+                    pass
+            finally:
+                self._engine.close()
+                for trial in self._control.get_live_trials():
+                    self._experiment.discard_staged(trial)
+        self._registry.watch.check(over=not self._core.draining)
+
+    def _run_trials(self, revival: Revival, interrupts: Interrupts) -> None:
         registry, plan = self._registry, self._registry.plan
         self._advisors.call_back(
             "setup",
@@ -55,20 +76,39 @@ class Driver:
         try:
             for trial in self._experiment.trials:
                 registry.take_up(trial, revival)
-            heard = self._engine.poll(0)
+            heard = self._poll(0)
             while self._turn(heard, interrupts):
-                if time.monotonic() < self._deadline:
-                    heard = self._engine.poll(_TICK)
-                else:
-                    heard = self._engine.close()
+                if time.monotonic() > self._deadline:
+                    self._deadline = math.inf
+                    self._kill_all()
+                heard = self._poll(_TICK)
         finally:
-            self._engine.close()
-            for trial in self._control.get_live_trials():
-                self._experiment.discard_staged(trial)
             registry.reporter.close()
-        self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)
-        self._commit()
-        registry.watch.check(over=not self._core.draining)
+
+    def _poll(self, timeout: float) -> list[FromAgent]:
+        unheard, self._unheard = self._unheard, []
+        return unheard + self._engine.poll(0 if unheard else timeout)
+
+    def _pump(self) -> bool:
+        """Attend to services alone, outside a turn, and say whether any may still come or go."""
+        nesting = self._registry.nesting
+        self._desk.attend()
+        self._registry.place_claims()
+        self._dispatch_helpers()
+        for message in self._engine.poll(_TICK / 10):
+            if isinstance(message, About) and nesting.is_service(message.trial):
+                nesting.hear_helper(message)
+            else:
+                self._unheard.append(message)
+        return not self._core.has_pending_service()
+
+    def _kill_all(self) -> None:
+        for number, state in self._core.trials.items():
+            if state.process:
+                self._engine.send(Tell(number, state.attempt, Leave(), 0))
+        for helper, (_, owner) in self._helpers.alive.items():
+            if owner:
+                self._helpers.dismiss(helper, 0)
 
     def _turn(self, heard: list[FromAgent], interrupts: Interrupts) -> bool:
         """Return whether there is more to do."""
@@ -79,6 +119,7 @@ class Driver:
             self._drain(GRACE[interrupts.received])
         for message in heard:
             hear(registry, message)
+        self._desk.attend()
         if registry.first_failure:
             self._drain(_FAIL_FAST_GRACE)
         if not self._stopped and self._advisors.stop_all():
@@ -101,11 +142,11 @@ class Driver:
         registry, core = self._registry, self._core
         registry.decide()
         for _ in range(_NEW_TRIALS_PER_TURN):
-            if self._stopped or self._control.spent or not registry.disk.has_room(len(core.trials)):
+            if self._stopped or self._control.spent:
                 return
             # With nothing alive there is nobody to wait for, and the core says what is missing.
             has_room = core.has_room(registry.shares.next_request()) or not core.trials
-            if not (has_room and self._add_trial()):
+            if not (has_room and registry.disk.has_room(len(core.trials)) and self._add_trial()):
                 return
 
     def _add_trial(self) -> bool:
@@ -174,5 +215,14 @@ class Driver:
                 if trial.has_checkpoint():
                     self._advisors.announce("on_trial_restore", trial=trial)
             self._engine.send(for_agent(order, trial))
+            if isinstance(order, Dismiss):
+                self._registry.nesting.end_workers((order.trial, order.attempt))
+        self._dispatch_helpers()
         for trial in self._may_write:
             self._engine.send(Tell(trial.number, trial.attempt, DiskGranted()))
+
+    def _dispatch_helpers(self) -> None:
+        """Nothing here acknowledges a result, so it need not wait for a commit."""
+        outbox, self._helpers.outbox = self._helpers.outbox, []
+        for message in outbox:
+            self._engine.send(message)

@@ -3,13 +3,26 @@
 from collections.abc import Iterable
 
 from tuneyard.common.notices import Notices
-from tuneyard.core.commands import Changed, Command, Order, Start, Unpaused, Warned
+from tuneyard.common.placement import as_request
+from tuneyard.core.commands import (
+    Answer,
+    Changed,
+    Command,
+    Order,
+    Placed,
+    Refused,
+    Start,
+    Unpaused,
+    Warned,
+)
 from tuneyard.core.events import Event, Outdated, Submitted
 from tuneyard.core.lifecycle import Goal, Phase
 from tuneyard.core.machine import Core
+from tuneyard.driver import standing
 from tuneyard.driver.advisors import Advisors
 from tuneyard.driver.control import Control
 from tuneyard.driver.disk import DiskBudget
+from tuneyard.driver.nesting import Nesting
 from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.shares import Shares
 from tuneyard.driver.watch import MetricWatch
@@ -36,9 +49,12 @@ class Registry:
         self.notices = notices
         self.control = Control(experiment, core, notices)
         self.shares = Shares(plan, core, notices)
-        self.disk = DiskBudget(plan, experiment)
+        self.disk = DiskBudget(plan, experiment, notices)
         sizers = {f"sizer {name}": sizer for name, sizer in self.shares.sizers.items()}
         self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
+        self.prefix = experiment.journal.meta()["prefix"].decode()
+        folder = experiment.folder / f"services_{self.prefix}"
+        self.nesting = Nesting(core, self.tell, folder, standing.look_up)
         self.watch = MetricWatch(plan, experiment.trials, notices)
         self._tally = Tally(
             experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage
@@ -55,6 +71,8 @@ class Registry:
         self.advisors.added(trial)
         self.experiment.save_config(trial)
         self._submit(trial)
+        if self.disk.lacks_a_size:
+            self.control.save_trial(trial)
         # It was made for room that is there now. The scheduler must not give that to another.
         self.grant_wishes()
         self._apply(self.core.decide())
@@ -74,11 +92,17 @@ class Registry:
             trial.ending, trial.num_failures = None, 0
             if revival.restart_errored:
                 trial.resume_from, trial.last_result, trial.scores = None, {}, {}
+                trial.resized = False
                 self.experiment.cut_history(trial, 0)
+            elif trial.next_checkpoint and not trial.checkpoints:
+                self.notices.tell(
+                    f"dropped {trial}", f"{trial} starts afresh: its checkpoints were dropped."
+                )
             self.advisors.added(trial)
         elif not revival.resume_unfinished:
             trial.ending = trial.ending or Ending.CONDITION
         trial.status = Trial.PENDING
+        trial.resized &= not self.core.ledger.why_never(as_request(trial.placement_group_factory))
         if not trial.resized:
             trial.placement_group_factory = self.plan.resources_for(trial.config)
         self.control.mark_paused(trial, trial.paused and not trial.ending)
@@ -106,6 +130,9 @@ class Registry:
                     self.experiment.touch(trial)
                 self.tell_all(self.shares.edited(trial))
 
+    def place_claims(self) -> None:
+        self._apply(self.core.place_claims())
+
     def decide(self) -> None:
         """Go on until neither the scheduler nor the core has more to say."""
         while True:
@@ -125,6 +152,9 @@ class Registry:
 
     def _apply(self, commands: list[Command], failure: Failure | None = None) -> None:
         for command in commands:
+            if isinstance(command, Placed | Refused | Answer):
+                self.nesting.obey(command)
+                continue
             trial = self.experiment.trials[command.trial]
             if isinstance(command, Changed):
                 self._changed(trial, command, failure)
@@ -157,6 +187,7 @@ class Registry:
             self._failed(trial, failure or never_runs(f"Trial {trial}", change.reason))
         if change.phase is Phase.DONE:
             self.experiment.cut_history(trial, trial.step)
+            self.experiment.undo_unused_config(trial)
             if trial.last_result:
                 trial.last_result["done"] = True
             self.watch.finished(trial)

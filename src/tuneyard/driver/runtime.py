@@ -19,11 +19,13 @@ def init(
     resources: Mapping[str, float] | None = None,
     engine: str = "local",
     preload: bool = True,
+    wait_for_memory: bool = True,
 ) -> None:
     """Set the capacity for later experiments. What is left out is detected; calling is optional.
 
     `memory` is in bytes, and `resources` declares custom ones. With `preload=False`, every trial
-    imports its libraries itself, as a new interpreter would.
+    imports its libraries itself, as a new interpreter would. With `wait_for_memory=False`, memory
+    that other programs hold counts as free.
     """
     global _make_engine
     if engine != "local":
@@ -37,7 +39,9 @@ def init(
             check_number(name, amount, above=0)
             if math.isinf(amount):
                 raise ValueError(f"{name} must be finite.")
-    _make_engine = partial(LocalEngine, num_cpus, num_gpus, memory, dict(resources or {}), preload)
+    _make_engine = partial(
+        LocalEngine, num_cpus, num_gpus, memory, dict(resources or {}), preload, wait_for_memory
+    )
 
 
 def make_engine() -> Engine:

@@ -77,9 +77,10 @@ class Shares:
         if process is None or name not in trial.placement_group_factory.auto:
             return False
         had = sum(process.told.gpus.values()) if name == GPU else process.told.amounts[name]
-        if had >= self._core.ledger.ceiling(name):
+        if had >= (ceiling := self._core.ledger.ceiling(name)):
             return False
-        self.sizers[name].ran_out(trial, had)
+        # Host memory has no cap, so it was the machine that ran out. Only running alone can help.
+        self.sizers[name].give_at_least(trial, 2 * had if name == GPU else ceiling)
         self._notices.tell(
             f"ran out of {name}",
             f"{trial} ran out of memory with {format_amount(name, had)}, and is retried with more. "

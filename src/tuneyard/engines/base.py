@@ -2,12 +2,15 @@
 
 from typing import Protocol
 
-from tuneyard.core.resources import Grant
+from tuneyard.core.resources import Grant, Share
 from tuneyard.node.messages import FromAgent, ToAgent
 from tuneyard.worker.program import Program
 
 
 class Engine(Protocol):
+    def set_aside(self, share: Share) -> None:
+        """Leave out of the grants what this program holds through another engine of this kind."""
+
     def grants(self) -> list[Grant]:
         """The capacity that is there from the start."""
 

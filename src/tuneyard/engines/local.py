@@ -1,15 +1,16 @@
 """This machine: everything is granted at once, and the agent runs in the driver's own loop."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
-from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant
+from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.node import gpus, hardware
 from tuneyard.node.agent import Agent
-from tuneyard.node.messages import FromAgent, ToAgent
+from tuneyard.node.messages import Foreign, FromAgent, ToAgent
 from tuneyard.node.monitor import Machine
 from tuneyard.worker.program import Program
 
@@ -25,8 +26,13 @@ class LocalEngine:
     memory: int | None = None
     custom: Mapping[str, float] = field(default_factory=dict)
     preload: bool = True
+    wait_for_memory: bool = True
     _agent: Agent | None = field(default=None, init=False)
+    _aside: list[Share] = field(default_factory=list, init=False)
     _machine: Machine = field(init=False)
+
+    def set_aside(self, share: Share) -> None:
+        self._aside.append(share)
 
     def grants(self) -> list[Grant]:
         if sys.platform != "linux":
@@ -41,14 +47,10 @@ class LocalEngine:
         }
         cards = gpus.discover(self.gpus)
         self._machine = Machine(_NODE, int(amounts[MEMORY]), {card.id: card.uuid for card in cards})
-        return [
-            Grant(
-                node=_NODE,
-                amounts={name: to_units(name, amount) for name, amount in amounts.items()},
-                gpus={card.id: WHOLE for card in cards},
-                exclusive=frozenset(card.id for card in cards if card.exclusive),
-            )
-        ]
+        units = {name: to_units(name, amount) for name, amount in amounts.items()}
+        rest = self._beyond_aside(Share(_NODE, units, {card.id: WHOLE for card in cards}))
+        exclusive = frozenset(card.id for card in cards if card.exclusive)
+        return [Grant(_NODE, rest.amounts, rest.gpus, exclusive)]
 
     def start(self, program: Program) -> None:
         self._agent = Agent(program, self._machine, self.preload)
@@ -58,8 +60,17 @@ class LocalEngine:
             self._agent.handle(message)
 
     def poll(self, timeout: float) -> list[FromAgent]:
-        return self._agent.poll(timeout) if self._agent else []
+        heard: list[FromAgent] = []
+        for message in self._agent.poll(timeout) if self._agent else ():
+            if not isinstance(message, Foreign):
+                heard.append(message)
+            elif self.wait_for_memory:
+                heard.append(Foreign(self._beyond_aside(message.share)))
+        return heard
 
     def close(self) -> list[FromAgent]:
         agent, self._agent = self._agent, None
         return agent.close() if agent else []
+
+    def _beyond_aside(self, share: Share) -> Share:
+        return functools.reduce(Share.beyond, self._aside, share)

@@ -1,7 +1,6 @@
 """Runs attempts on this machine, and carries messages between them and the driver."""
 
 import functools
-import os
 import signal
 import socket
 import time
@@ -21,7 +20,7 @@ from tuneyard.node.switchboard import Switchboard
 from tuneyard.node.template_messages import AttemptId, Fork
 from tuneyard.node.templates import Templates
 from tuneyard.worker.messages import Ended, Imported, Report, TakeShare, from_trial
-from tuneyard.worker.program import Program
+from tuneyard.worker.program import Program, log_paths
 
 EXIT_GRACE = 5.0
 """Seconds for `atexit` handlers and leftover threads, once the trainable itself is over."""
@@ -56,6 +55,7 @@ class Agent:
                     self._switchboard.send(attempt.channel, told)
                     if grace is not None:
                         attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
+                        self._next_round = min(self._next_round, attempt.deadline)
                 case messages.Reshare(share=share, message=told):
                     attempt.gauge.share, attempt.resharing = share, True
                     self._switchboard.send(attempt.channel, self._with_caps(attempt, told))
@@ -90,7 +90,7 @@ class Agent:
         attempt = Attempt(
             (launch.trial, launch.attempt),
             Channel(ours, from_trial),
-            [os.path.join(assignment.folder, name) for name in dict.fromkeys(self._program.logs)],
+            list(dict.fromkeys(log_paths(self._program, assignment))),
             Gauge(launch.share, assignment.measured),
             oom_kills() if assignment.measured else 0,
         )

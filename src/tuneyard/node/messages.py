@@ -7,10 +7,8 @@ from tuneyard.core.resources import Share
 from tuneyard.store.trial import Failure
 from tuneyard.worker.messages import (
     Assignment,
-    DiskFull,
-    DiskWanted,
+    ForDriver,
     Message,
-    Report,
     TakeShare,
     ToTrial,
 )
@@ -18,6 +16,7 @@ from tuneyard.worker.messages import (
 
 class About(Message, frozen=True):
     trial: int
+    """Workers and services are numbered from -1 downwards."""
     attempt: int
 
 
@@ -47,7 +46,7 @@ class Examined(About, frozen=True):
 
 
 class Heard(About, frozen=True):
-    message: Report | DiskWanted | DiskFull
+    message: ForDriver
     peaks: dict[str, int] = {}
     """The most that a measured attempt has used of each resource, in the core's units."""
 

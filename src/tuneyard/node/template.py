@@ -133,7 +133,6 @@ class Template:
         os.setsid()
         tree.adopt_orphans()
         tree.die_with_parent()
-        self._imports.start()
         process.main(connection, self._program, self._imports)
 
     def _kill(self, attempt: AttemptId) -> None:

@@ -54,7 +54,7 @@ class AsyncHyperBandScheduler(RankingScheduler):
         self._promote = promote
         self._total: int | None = None
         self._has_finisher = False
-        self._merits: Table[tuple[Rung, int], float] = Table()
+        self._merits: Table[tuple[Rung, str], float] = Table()
         self._waiting: Table[int, tuple[Rung, float]] = Table()
         self._build_indexes()
 
@@ -122,12 +122,12 @@ class AsyncHyperBandScheduler(RankingScheduler):
         bracket = self._bracket(trial)
         reached = range(bracket, bisect_right(self._milestones, time))[::-1]
         for height in reached[:1] if self._promote else reached:
-            if ((rung := (height, bracket)), trial.number) not in self._merits:
+            if ((rung := (height, bracket)), trial.trial_id) not in self._merits:
                 ranked = self._ranked[rung]
                 in_best_part = not ranked or merit >= _quantile(
                     ranked, 1 - 1 / self._reduction_factor
                 )
-                self._merits[rung, trial.number] = merit
+                self._merits[rung, trial.trial_id] = merit
                 insort(ranked, merit)
                 return rung, merit, in_best_part
         return None

@@ -89,6 +89,8 @@ class HyperBandScheduler(RankingScheduler):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         bracket = self._newest
         if bracket and bracket.vacancies and (tune_controller.spent or tune_controller.stalled):
+            # A bracket that a budget cut short has not had its turn.
+            self._opened -= not tune_controller.spent
             bracket.close()
             self._advance(tune_controller, bracket)
         return None

@@ -44,21 +44,21 @@ class MedianStoppingRule(RankingScheduler):
         self._min_samples = max(1, min_samples_required)
         self._min_time_slice = min_time_slice
         self._hard_stop = hard_stop
-        self._points: Table[tuple[int, int], _Point] = Table()
-        self._curves: defaultdict[int, list[_Point]] = defaultdict(list)
-        self._early_best: Table[int, float] = Table()
-        self._gave_way: Table[int, float] = Table()
-        self._demoted: Table[int, None] = Table()
+        self._points: Table[tuple[str, int], _Point] = Table()
+        self._curves: defaultdict[str, list[_Point]] = defaultdict(list)
+        self._early_best: Table[str, float] = Table()
+        self._gave_way: Table[str, float] = Table()
+        self._demoted: Table[str, None] = Table()
 
     def on_trial_result(self, tune_controller: Controller, trial: Trial, result: Metrics) -> str:
         point = self._record(trial, result)
-        if point is None or trial.number in self._demoted:
+        if point is None or trial.trial_id in self._demoted:
             return self.CONTINUE
         time, _, best = point
         means = [
             curve[reached - 1][1]
-            for number, curve in self._curves.items()
-            if number != trial.number
+            for other, curve in self._curves.items()
+            if other != trial.trial_id
             and curve[-1][0] >= time
             and (reached := bisect_right(curve, time, key=lambda point: point[0]))
         ]
@@ -68,7 +68,7 @@ class MedianStoppingRule(RankingScheduler):
             return self.CONTINUE
         if self._hard_stop:
             return self.STOP
-        self._demoted[trial.number] = None
+        self._demoted[trial.trial_id] = None
         return self.PAUSE
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
@@ -77,36 +77,36 @@ class MedianStoppingRule(RankingScheduler):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         last_call = tune_controller.spent or tune_controller.stalled
         for trial in tune_controller.get_live_trials():
-            if trial.status == Trial.PAUSED and (last_call or trial.number not in self._demoted):
+            if trial.status == Trial.PAUSED and (last_call or trial.trial_id not in self._demoted):
                 return trial
         return None
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
         self._curves = defaultdict(list)
-        for (number, _), point in self._points.items():
-            self._curves[number].append(point)
+        for (trial_id, _), point in self._points.items():
+            self._curves[trial_id].append(point)
 
     def _record(self, trial: Trial, result: Metrics) -> _Point | None:
         time, merit = self._time(result), self._merit(result)
         if time is None or merit is None:
             return None
-        early_best = self._early_best.get(trial.number, -math.inf)
+        early_best = self._early_best.get(trial.trial_id, -math.inf)
         if time < self._grace_period:
-            self._early_best[trial.number] = max(merit, early_best)
+            self._early_best[trial.trial_id] = max(merit, early_best)
             return None
-        curve = self._curves[trial.number]
+        curve = self._curves[trial.trial_id]
         last, mean, best = curve[-1] if curve else (-math.inf, 0.0, early_best)
         if time <= last:
             return None
         point = time, (mean * len(curve) + merit) / (len(curve) + 1), max(best, merit)
-        self._points[trial.number, len(curve)] = point
+        self._points[trial.trial_id, len(curve)] = point
         curve.append(point)
         return point
 
     def _give_way(self, controller: Controller, trial: Trial, time: float) -> str:
-        due = time - self._gave_way.get(trial.number, -math.inf) > self._min_time_slice
+        due = time - self._gave_way.get(trial.trial_id, -math.inf) > self._min_time_slice
         if due and any(other.status == Trial.PENDING for other in controller.get_live_trials()):
-            self._gave_way[trial.number] = time
+            self._gave_way[trial.trial_id] = time
             return self.PAUSE
         return self.CONTINUE

@@ -20,6 +20,7 @@ from tuneyard.store.trial import Trial
 class _Member:
     since: float = 0.0
     """The time from which its current interval counts."""
+    time: float = 0.0
     merit: float | None = None
     barrier_step: int | None = None
     """The step at which it began to wait for the others."""
@@ -85,12 +86,17 @@ class PopulationBasedTraining(RankingScheduler):
         member, time, merit = self._members[trial], self._time(result), self._merit(result)
         if time is None or merit is None or member.barrier_step is not None:
             return self.CONTINUE
-        if time < self._burn_in_period or time - member.since < self._interval:
+        due = max(self._burn_in_period, member.since + self._interval)
+        stride, member.time = time - member.time, time
+        if time < due:
+            if time + stride >= due and not trial.can_save:  # A function needs a step's notice.
+                tune_controller.save_trial(trial)
             return self.CONTINUE
         member.since, member.merit = time, merit
         if self._synch:
             member.barrier_step = trial.step + 1
-        if self._synch or not self._exploit(tune_controller, [trial]):
+        cloned = not self._synch and self._exploit(tune_controller, [trial])
+        if not cloned and (trial.can_save or time + stride >= member.since + self._interval):
             tune_controller.save_trial(trial)
         others_wait = not tune_controller.spent or any(
             other.status in (Trial.PENDING, Trial.PAUSED) for other in self._members
@@ -140,7 +146,7 @@ class PopulationBasedTraining(RankingScheduler):
         if not (controller.clone_trial(trial, donor, config) and donor.resume_point):
             return False
         member = self._members[trial]
-        member.since = self._time(flatten(donor.resume_point.result)) or 0.0
+        member.since = member.time = self._time(flatten(donor.resume_point.result)) or 0.0
         member.merit = self._members[donor].merit
         if self._log_config:
             _log(trial, donor, config)

@@ -9,7 +9,7 @@ from tuneyard.store.trial import Trial
 
 HEADROOM = 1.15
 _REMEMBERED = 256
-_MAX_LATE_GROWTH = 4.0
+_RECENT = 32
 
 
 class _Record(NamedTuple):
@@ -34,7 +34,7 @@ class RightSizer(Stateful):
         config, floor = features(trial.evaluated_params), self._floors.get(trial.number, 0)
         own = self._records.get(trial.number)
         if own and own.config == config:
-            peak = max(own.peak, own.first * self._late_growth())
+            peak = max(own.peak, self._grown(own.first))
         elif self._records:
             self._model = self._model or PeakModel(
                 [(r.config, r.peak) for r in self._records.values()]
@@ -61,14 +61,15 @@ class RightSizer(Stateful):
         self._model = None
         return True
 
-    def ran_out(self, trial: Trial, amount: int) -> None:
-        self._floors[trial.number] = 2 * amount
+    def give_at_least(self, trial: Trial, amount: int) -> None:
+        self._floors[trial.number] = amount
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
         self._model = None
 
-    def _late_growth(self) -> float:
-        """How far peaks tend to rise after the first report, as when validation comes later."""
-        growths = sorted(record.peak / record.first for record in self._records.values())
-        return min(_MAX_LATE_GROWTH, growths[len(growths) * 9 // 10])
+    def _grown(self, first: int) -> float:
+        """What a first peak may rise to, as when validation comes later, going by recent trials."""
+        recent = list(self._records.values())[-_RECENT:]
+        by_factor = first * max(record.peak / record.first for record in recent)
+        return min(by_factor, first + max(record.peak - record.first for record in recent))

@@ -78,10 +78,10 @@ def local_path(path: str | os.PathLike[str], filesystem: object = None) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def stage(checkpoint: Checkpoint, staging: Path) -> None:
+def stage(checkpoint: Checkpoint, staging: Path, trial_folder: Path) -> None:
     """Copy a checkpoint to a hidden folder beside the trial's published ones."""
     # Not shutil.copytree, which goes on past a full disk and then hides the error number.
-    for path in _contents(checkpoint, staging):
+    for path in _contents(checkpoint, trial_folder):
         target = staging / path.relative_to(checkpoint.path)
         if path.is_dir():
             target.mkdir()
@@ -89,14 +89,16 @@ def stage(checkpoint: Checkpoint, staging: Path) -> None:
             shutil.copy(path, target)
 
 
-def size_to_stage(checkpoint: Checkpoint, staging: Path) -> int:
-    return sum(path.stat().st_size for path in _contents(checkpoint, staging) if path.is_file())
+def size_to_stage(checkpoint: Checkpoint, trial_folder: Path) -> int:
+    return sum(
+        path.stat().st_size for path in _contents(checkpoint, trial_folder) if path.is_file()
+    )
 
 
-def _contents(checkpoint: Checkpoint, staging: Path) -> Iterator[Path]:
+def _contents(checkpoint: Checkpoint, trial_folder: Path) -> Iterator[Path]:
     def walk(folder: Path) -> Iterator[Path]:
         # The source may be the trial's own folder, which holds the target and its elders.
-        own = folder.samefile(staging.parent)
+        own = folder.samefile(trial_folder)
         for path in folder.iterdir():
             if not (own and (path.name.startswith(STAGING_PREFIX) or is_published(path.name))):
                 yield path

@@ -220,6 +220,19 @@ class Experiment:
         self.publish(trial, staged, source.size, progress, dict(source.result))
 
     @_writes
+    def undo_unused_config(self, trial: Trial) -> None:
+        """Leave a finished trial as its last result found it, not as the clone it was to be."""
+        if trial.step and (config := trial.config_at(trial.step)) is not trial.config:
+            trial.set_config(config)
+            trial.edits.discard((trial.number, "config"))
+            self.save_config(trial)
+            files.write_params(trial)
+            while (latest := trial.resume_point) and latest.result.get(
+                "trial_id"
+            ) != trial.trial_id:
+                self.drop(trial, latest)
+
+    @_writes
     def drop(self, trial: Trial, stored: StoredCheckpoint) -> None:
         self.journal.drop_checkpoint(trial, stored.number)
         del trial.checkpoints[stored.number]

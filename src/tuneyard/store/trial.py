@@ -58,7 +58,7 @@ class Failure(Struct, frozen=True):
         with contextlib.suppress(Exception):
             if self.pickled and isinstance(original := pickle.loads(self.pickled), Exception):
                 error = original
-        error.__notes__ = [self.details or self.summary]
+        error.__notes__ = [self.details] if self.details else []
         return error
 
 
@@ -94,6 +94,8 @@ class Trial:
     """Its scheduler has chosen its share."""
     can_resume: bool = False
     """It has been seen to look for a checkpoint."""
+    can_save: bool = False
+    """It saves when it is asked to, as a class does."""
     step: int = 0
     """The step of `last_result`."""
     steps: int = 0

@@ -1,5 +1,5 @@
 """Exceptions."""
 
-from tuneyard.common.errors import StorageError, TrialError, TuneError
+from tuneyard.common.errors import ServiceError, StorageError, TrialError, TuneError
 
-__all__ = ["StorageError", "TrialError", "TuneError"]
+__all__ = ["ServiceError", "StorageError", "TrialError", "TuneError"]

@@ -57,4 +57,6 @@ class TuneContext:
         return Session.current.assignment.folder if Session.current else None
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
-        return PlacementGroupFactory(Session.current.share.bundles) if Session.current else None
+        """In a worker or a service, its own."""
+        bundles = Session.current.share.bundles if Session.current else None
+        return PlacementGroupFactory(bundles) if bundles else None

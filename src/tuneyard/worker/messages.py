@@ -4,6 +4,7 @@ from msgspec import Struct, msgpack
 
 from tuneyard.common.nested import Metrics
 from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.resources import Request
 from tuneyard.store.trial import Failure, Progress
 
 
@@ -16,6 +17,20 @@ class TakeShare(Message, frozen=True):
     gpus: dict[str, int]
     caps: list[float] = []
     """For each card, the fraction that PyTorch's allocator may take. The agent fills it in."""
+
+
+class AsWorker(Message, frozen=True):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    folder: str
+    """Holds the function, and takes the results."""
+
+
+class AsService(Message, frozen=True):
+    instance: str
+    socket: str
 
 
 class Assignment(Message, frozen=True):
@@ -31,6 +46,9 @@ class Assignment(Message, frozen=True):
     measured: bool
     """Its share is sized by what it uses."""
     share: TakeShare
+    role: AsWorker | AsService | None = None
+    host: str = "127.0.0.1"
+    """Where other nodes reach this one. The agent fills it in."""
 
 
 class GoOn(Message, frozen=True):
@@ -95,8 +113,89 @@ class DiskWanted(Message, frozen=True):
     """Of the checkpoint that it is about to write, where that is known beforehand."""
 
 
+class Remark(Message, frozen=True):
+    """Something for the user to hear, once. It follows the trial's name."""
+
+    text: str
+
+
 class DiskFull(Message, frozen=True):
     cause: str
+
+
+class Demand(Struct, frozen=True, array_like=True):
+    request: Request
+    bundles: list[dict[str, float]]
+
+
+class WorkersWanted(Message, frozen=True):
+    demands: list[Demand]
+    folder: str
+
+
+class Disband(Message, frozen=True):
+    """End whichever workers are left. The answer comes when the trial has its CPU back."""
+
+
+class ServiceWanted(Message, frozen=True):
+    name: str
+    scope: str
+    kind: str | None = None
+    """Its class, with `demand`. A handle that has lost its connection names `instance` instead."""
+    demand: Demand | None = None
+    payload: str | None = None
+    """The file with its class and arguments. It is written only once the service proves absent."""
+    instance: str | None = None
+
+
+class Address(Struct, frozen=True, array_like=True):
+    instance: str
+    socket: str
+
+
+class Serving(Message, frozen=True):
+    """A service is made, and takes calls."""
+
+    address: Address
+    saves: bool
+
+
+class Answer(Message, frozen=True):
+    """To a request. For a service, neither field means that it is absent."""
+
+    address: Address | None = None
+    failure: Failure | None = None
+
+
+class WorkerReady(Message, frozen=True):
+    """From each worker with its own host and a free port; then to all, with those of rank 0."""
+
+    host: str
+    port: int
+
+
+class WorkerReported(Message, frozen=True):
+    metrics: Metrics | None
+    size: int | None
+    """Of its part of a checkpoint, if it has one."""
+    can_resume: bool
+
+
+class StagePart(Message, frozen=True):
+    """To a worker with the folder for its part, and back once that is written."""
+
+    folder: str
+
+
+class WorkerGone(Message, frozen=True):
+    failure: Failure | None
+
+
+class Mail(Message, frozen=True):
+    """Between a trial and its worker of this rank."""
+
+    rank: int
+    body: WorkerReady | WorkerReported | StagePart | WorkerGone | GoOn
 
 
 class Ended(Message, frozen=True):
@@ -110,8 +209,21 @@ class Ended(Message, frozen=True):
     """It was sent TERM, and handled that."""
 
 
-ToTrial = Assignment | GoOn | SaveNow | TakeShare | DiskGranted | Leave | CheckpointWanted
-FromTrial = Report | Imported | DiskWanted | DiskFull | Ended
+ToTrial = (
+    Assignment | GoOn | SaveNow | TakeShare | DiskGranted | Leave | CheckpointWanted | Answer | Mail
+)
+ForDriver = (
+    Report
+    | DiskWanted
+    | DiskFull
+    | Remark
+    | WorkersWanted
+    | Disband
+    | ServiceWanted
+    | Serving
+    | Mail
+)
+FromTrial = ForDriver | Imported | Ended
 
 to_trial: "msgpack.Decoder[ToTrial]" = msgpack.Decoder(ToTrial)
 from_trial: "msgpack.Decoder[FromTrial]" = msgpack.Decoder(FromTrial)

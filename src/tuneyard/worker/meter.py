@@ -30,6 +30,10 @@ class Meter:
         """Leave the time since the last result out of the next one's."""
         self._since = time.perf_counter()
 
+    def skip(self, seconds: float) -> None:
+        """Leave a wait for room out of the step's time."""
+        self._since += seconds
+
     def stop_clock(self) -> None:
         """End the step here. A wait for disk space that follows is not the trial's time."""
         self._took = time.perf_counter() - self._since

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -12,14 +13,15 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from tuneyard.common.channel import Channel
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.worker import messages, runner
 from tuneyard.worker.libraries import ImportWatch
-from tuneyard.worker.program import Program
-from tuneyard.worker.session import Session
+from tuneyard.worker.program import Program, log_paths
+from tuneyard.worker.session import Dismissed, Session
 
 _FILE = io.IOBase.__base__
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -28,30 +30,54 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 def main(connection: socket.socket, program: Program, imports: ImportWatch) -> NoReturn:
     status = 1
     try:
-        session = Session(Channel(connection, messages.to_trial), program, imports)
-        _freshen(program, session.assignment.folder)
+        channel = Channel(connection, messages.to_trial)
+        session, main = _take_role(channel, program, imports)
+        _freshen(program, session.assignment)
+        imports.start()
         Session.current = session
-        ended = runner.run(session)
+        ended = runner.run(session, main)
         # A child that the trainable forked comes through here too, if it falls off the end.
         if os.getpid() == session.pid:
             session.send(ended)
         status = int(ended.outcome is Outcome.RAISED)
         _wind_down()
+    except Dismissed:  # A worker, while it waited for the others to start.
+        status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _freshen(program: Program, folder: str) -> None:
-    for target, name in enumerate(program.logs, start=1):
-        if os.sep in name:
-            os.makedirs(os.path.join(folder, os.path.dirname(name)), exist_ok=True)
-        log = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+def _take_role(
+    channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
+) -> tuple[Session, Callable[[], None]]:
+    rest = channel.receive(wait=True)
+    if not (rest and isinstance(assignment := rest.pop(0), messages.Assignment)):
+        os._exit(1)  # The agent has gone.
+    start = channel, program, imports, assignment, rest
+    match assignment.role:
+        case messages.AsWorker():
+            from tuneyard.worker.member import Member
+
+            return (member := Member(*start)), member.work
+        case messages.AsService():
+            from tuneyard.worker.server import Server
+
+            return (server := Server(*start)), server.serve
+    session = Session(*start)
+    return session, functools.partial(runner.run_trainable, session)
+
+
+def _freshen(program: Program, assignment: messages.Assignment) -> None:
+    for target, path in enumerate(log_paths(program, assignment), start=1):
+        if os.path.dirname(path) != assignment.folder:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, target)
         os.close(log)
     if program.start_in_trial_folder:
-        os.chdir(folder)
+        os.chdir(assignment.folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()

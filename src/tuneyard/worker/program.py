@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from tuneyard.common import pickling
+from tuneyard.worker.messages import Assignment, AsWorker
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 1 << 16
@@ -19,19 +20,19 @@ _OFFSET = struct.Struct("!Q")
 
 
 class Program(Struct, frozen=True, kw_only=True):
-    experiment: str
     payload: str
     """The file that holds the pickled trainable."""
-    libraries: list[str]
+    experiment: str = ""
+    libraries: list[str] = []
     """Installed modules that the trainable is known to need."""
-    own_package: str
-    launch_folder: str
-    start_in_trial_folder: bool
-    logs: tuple[str, str]
-    checkpoint_frequency: int
-    asks_for_disk: bool
+    own_package: str = ""
+    start_in_trial_folder: bool = False
+    logs: tuple[str, str] = ("output.log", "output.log")
+    checkpoint_frequency: int = 0
+    asks_for_disk: bool = False
     """Checkpoints have a budget, so a trial needs leave to write one."""
-    books_memory: bool
+    books_memory: bool = False
+    launch_folder: str
     argv: list[str]
     path: list[str]
     main_file: str | None
@@ -48,6 +49,14 @@ class Program(Struct, frozen=True, kw_only=True):
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
 
 
+def log_paths(program: Program, assignment: Assignment) -> list[str]:
+    """Where standard output and standard error go."""
+    role, names = assignment.role, program.logs
+    if isinstance(role, AsWorker):
+        names = (f"worker_{role.rank}.log",) * 2
+    return [os.path.join(assignment.folder, name) for name in names]
+
+
 def launch_setting() -> dict[str, Any]:
     """The fields of a `Program` that describe this process."""
     main = sys.modules.get("__main__")
@@ -61,8 +70,8 @@ def launch_setting() -> dict[str, Any]:
     }
 
 
-def write_payload(trainable: Any, name: str, path: Path) -> list[str]:
-    """Pickle the trainable once for all trials, and return the modules that it refers to.
+def write_payload(value: Any, what: str, path: Path) -> list[str]:
+    """Pickle a value once for all its processes, and return the modules that it refers to.
 
     Large arrays follow the pickle as they are, so that trials map them and share their memory.
     """
@@ -76,9 +85,9 @@ def write_payload(trainable: Any, name: str, path: Path) -> list[str]:
 
     with path.open("wb") as file:
         packer = pickling.Packer(file, keep_inline)
-        advice = "Each trial is a process of its own: create that object inside the trainable."
-        with pickling.blaming(trainable, f"the trainable {name}", advice):
-            packer.dump_with_names(trainable)
+        advice = "It goes to another process: create that object there instead."
+        with pickling.blaming(value, what, advice):
+            packer.dump_with_names(value)
         spans = []
         for buffer in buffers:
             file.write(bytes(-file.tell() % _ALIGNMENT))

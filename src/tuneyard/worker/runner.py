@@ -29,15 +29,10 @@ _MAX_PICKLED_ERROR = 100_000
 _MAX_DETAILS = 100_000
 
 
-def run(session: Session) -> Ended:
+def run(session: Session, main: Callable[[], None]) -> Ended:
     outcome, failure, lacked = Outcome.RETURNED, None, None
     try:
-        trainable = read_payload(session.program.payload)
-        config = pickle.loads(session.assignment.config)
-        if isinstance(trainable, type):
-            _run_class(session, trainable, config)
-        else:
-            _run_function(session, trainable, config)
+        main()
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
             lacked = ran_out_of(error)
@@ -45,12 +40,21 @@ def run(session: Session) -> Ended:
                 error.add_note(
                     'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'
                 )
-            outcome, failure = Outcome.RAISED, _describe(error, session.program.launch_folder)
+            outcome, failure = Outcome.RAISED, describe(error, session.program.launch_folder)
     if outcome is Outcome.RETURNED and session.dismissed:
         outcome = Outcome.DISMISSED
     elif outcome is Outcome.RETURNED and session.was_terminated():
         outcome, failure = Outcome.DIED, Failure("The trial was sent SIGTERM, and ended early.")
     return Ended(outcome, failure, session.usage(), lacked, session.was_terminated())
+
+
+def run_trainable(session: Session) -> None:
+    trainable = read_payload(session.program.payload)
+    config = pickle.loads(session.assignment.config)
+    if isinstance(trainable, type):
+        _run_class(session, trainable, config)
+    else:
+        _run_function(session, trainable, config)
 
 
 def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
@@ -107,14 +111,14 @@ def _as_metrics(value: Any) -> Mapping[str, Any]:
     )
 
 
-def _describe(error: BaseException, launch_folder: str) -> Failure:
+def describe(error: BaseException, launch_folder: str) -> Failure:
     if isinstance(error, OSError) and (found := _in_launch_folder(error, launch_folder)):
         error.add_note(
             f"{found!r} is in the launch directory, {launch_folder}, but a trial starts in its "
             "own folder. Use an absolute path, or TuneConfig(chdir_to_trial_dir=False)."
         )
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
     details = "".join(traceback.format_exception(type(error), error, frames))
     with contextlib.suppress(OSError, ValueError):
@@ -122,7 +126,8 @@ def _describe(error: BaseException, launch_folder: str) -> Failure:
     pickled = None
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
-    summary = " ".join(line.strip() for line in traceback.format_exception_only(error))
+    words = " ".join(line.strip() for line in traceback.format_exception_only(error))
+    summary = words.partition(" Traceback (most recent call last)")[0]
     return Failure(
         plain(summary[:1000]),
         plain(details[-_MAX_DETAILS:]),

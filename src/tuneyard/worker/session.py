@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import os
+import select
 import shutil
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneyard.common.channel import Channel
 from tuneyard.common.nested import Metrics
@@ -18,6 +19,7 @@ from tuneyard.store.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, s
 from tuneyard.worker import memory
 from tuneyard.worker.libraries import ImportWatch
 from tuneyard.worker.messages import (
+    Answer,
     Assignment,
     CheckpointWanted,
     DiskFull,
@@ -25,6 +27,7 @@ from tuneyard.worker.messages import (
     DiskWanted,
     GoOn,
     Leave,
+    Mail,
     Message,
     Report,
     SaveNow,
@@ -39,7 +42,13 @@ from tuneyard.worker.program import Program
 Writer = Callable[[Path], bool]
 """Puts a checkpoint into a folder, and says whether there was anything to put."""
 
-Source = Checkpoint | Writer
+
+class SizedWriter(NamedTuple):
+    size: int
+    write: Writer
+
+
+Source = Checkpoint | Writer | SizedWriter
 
 
 class Dismissed(SystemExit):
@@ -49,7 +58,14 @@ class Dismissed(SystemExit):
 class Session:
     current: "Session | None" = None
 
-    def __init__(self, channel: Channel[ToTrial], program: Program, imports: ImportWatch) -> None:
+    def __init__(
+        self,
+        channel: Channel[ToTrial],
+        program: Program,
+        imports: ImportWatch,
+        assignment: Assignment,
+        early: list[ToTrial],
+    ) -> None:
         self.program = program
         self.pid = os.getpid()
         self.dismissed = False
@@ -62,8 +78,9 @@ class Session:
         self._inbox: deque[ToTrial] = deque()
         self._turn = threading.RLock()
         self._checkpoint_wanted = False
-        assignment = self._next_message()
-        assert isinstance(assignment, Assignment)
+        self.mail: deque[Mail] = deque()
+        self.has_workers = False
+        self._sort_mail(early)
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
         self.meter = Meter(assignment.trial_id, assignment.progress)
@@ -75,16 +92,8 @@ class Session:
 
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         """Send a result and return once it is safe, unless the trial is told to leave."""
-        if os.getpid() != self.pid:
-            raise RuntimeError(
-                "report() was called in a child of the trial's process. Pass the metrics back to "
-                "the trainable and report them there."
-            )
-        with self._turn:
-            if self.dismissed:
-                # The trainable swallowed the exception, and would otherwise train on unheard.
-                self._exit_now()
-            result = _checked(metrics)
+        with self.turn("report()"):
+            result = checked(metrics)
             self.meter.stop_clock()
             staged = self._stage(source) if source else None
             result = self.meter.stamp(result)
@@ -94,6 +103,43 @@ class Session:
             if not last:
                 self._await_answer()
                 self.meter.restart_clock()
+
+    def ask(self, request: Message) -> Answer:
+        """Make a request, and wait for as long as it takes. Call inside `turn`."""
+        self.send(request)
+        answer = self._await_answer()
+        assert isinstance(answer, Answer)
+        return answer
+
+    def next_mail(self) -> Mail | Answer:
+        """Wait for word from the trial's workers, or from a worker's trial."""
+        while not (self.mail or self._inbox):
+            self._sort_mail(self._channel.receive(wait=True))
+        message = self._await_answer() if self._inbox else self.mail.popleft()
+        assert isinstance(message, Mail | Answer)
+        return message
+
+    def has_mail_within(self, seconds: float) -> bool:
+        return bool(self.mail or select.select([self._channel.socket], [], [], seconds)[0])
+
+    def heed(self) -> None:
+        """Leave, if that has been asked."""
+        with self._turn:
+            self._sort_mail(self._channel.receive())
+            if self._inbox:
+                self._await_answer()
+
+    def turn(self, call: str) -> contextlib.AbstractContextManager[Any]:
+        """The right to speak to the agent, which one thread has at a time."""
+        if os.getpid() != self.pid:
+            raise RuntimeError(
+                f"{call} was called in a child of the trial's process. Call it in the trainable "
+                "itself, and pass values between the two."
+            )
+        if self.dismissed:
+            # The trainable swallowed the exception, and would otherwise train on unheard.
+            self._exit_now()
+        return self._turn
 
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
@@ -123,17 +169,17 @@ class Session:
     def _send_report(
         self, result: Metrics | None, staged: Staged | None, last: bool = False
     ) -> None:
-        abilities = bool(self.saver), self.can_resume
+        abilities = bool(self.saver) and not self.has_workers, self.can_resume
         self.send(Report(self.meter.progress, result, staged, self.usage(), *abilities, last))
 
-    def _await_answer(self) -> None:
+    def _await_answer(self) -> ToTrial:
         while True:
             match message := self._next_message():
                 case GoOn():
                     self.checkpoint = message.checkpoint or self.checkpoint
-                    return
-                case DiskGranted():
-                    return
+                    return message
+                case DiskGranted() | Answer():
+                    return message
                 case SaveNow():
                     staged = self._stage(self.saver) if self.saver else None
                     self.saver = self.saver if staged else None
@@ -152,14 +198,19 @@ class Session:
     def _stage(self, source: Source) -> Staged | None:
         name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
         folder = Path(self.assignment.folder, name)
+        known = None
+        if isinstance(source, SizedWriter):
+            known, source = source
         if self.program.asks_for_disk:
-            known = size_to_stage(source, folder) if isinstance(source, Checkpoint) else None
+            known = (
+                size_to_stage(source, folder.parent) if isinstance(source, Checkpoint) else known
+            )
             self._channel.send(DiskWanted(known))
             self._await_answer()
         try:
             folder.mkdir()
             if isinstance(source, Checkpoint):
-                stage(source, folder)
+                stage(source, folder, folder.parent)
             if isinstance(source, Checkpoint) or source(folder):
                 return Staged(name, folder_size(folder))
         except BaseException as error:
@@ -181,10 +232,12 @@ class Session:
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
-                continue
+            elif isinstance(message, Mail):
+                self.mail.append(message)
+            else:
+                self._inbox.append(message)
             if isinstance(message, GoOn):
                 self._checkpoint_wanted = message.checkpoint_wanted
-            self._inbox.append(message)
         if self._channel.ended and not self._inbox:
             self._exit_now()
 
@@ -192,7 +245,7 @@ class Session:
         os.kill(self.pid, signal.SIGKILL)
 
 
-def _checked(metrics: Any) -> Metrics:
+def checked(metrics: Any) -> Metrics:
     if not isinstance(metrics, Mapping):
         raise TypeError(
             f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'

@@ -118,6 +118,13 @@ def can_load(kind: type[Trainable]) -> bool:
 
 def write_checkpoint(trainable: Trainable, folder: Path) -> bool:
     """Have the trainable save itself, and say whether it saved anything."""
+    write_state(trainable, folder)
+    saved = any(folder.iterdir())
+    (folder / _PROGRESS_FILE).write_bytes(msgspec.json.encode(trainable._meter.progress))
+    return saved
+
+
+def write_state(trainable: Any, folder: Path) -> None:
     state = trainable.save_checkpoint(str(folder))
     if isinstance(state, dict):
         with (folder / _DICT_FILE).open("wb") as file:
@@ -126,12 +133,9 @@ def write_checkpoint(trainable: Trainable, folder: Path) -> bool:
         raise TypeError(
             f"save_checkpoint() must return a dict, checkpoint_dir or None, not {state!r}."
         )
-    saved = any(folder.iterdir())
-    (folder / _PROGRESS_FILE).write_bytes(msgspec.json.encode(trainable._meter.progress))
-    return saved
 
 
-def read_checkpoint(trainable: Trainable, folder: Path) -> None:
+def read_checkpoint(trainable: Any, folder: Path) -> None:
     if (folder / _DICT_FILE).exists():
         with (folder / _DICT_FILE).open("rb") as file:
             trainable.load_checkpoint(pickle.load(file))

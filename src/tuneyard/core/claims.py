@@ -1,0 +1,182 @@
+"""Requests for more by what already holds a share: for workers, and for services.
+
+A trial that waits for a claim lends its CPU, and gets it back before it is answered.
+"""
+
+from tuneyard.core import gangs
+from tuneyard.core.admission import kept_for
+from tuneyard.core.commands import Answer, Placed, Refused
+from tuneyard.core.events import Claimed
+from tuneyard.core.lifecycle import Claim, Phase, Process, Purpose, TrialState
+from tuneyard.core.resources import Share
+from tuneyard.core.state import State
+
+
+def ask(state: State, event: Claimed, trial: TrialState | None) -> None:
+    process = trial.process if trial else None
+    claim = state.claims.get(event.claim)
+    is_new = claim is None
+    if claim is None:
+        owner = None if event.purpose is Purpose.SERVICE else trial
+        claim = state.claims[event.claim] = Claim(
+            event.claim, event.purpose, event.requests, owner, process
+        )
+        state.admission.claims.append(claim)
+    state.stirred = True
+    if trial and process:
+        if not process.has_workers:
+            _block(process)
+        process.awaited.append(claim)
+        state.unsettled[trial] = None
+    if not claim.pending:
+        _conclude(state, claim)
+    elif is_new and (reason := gangs.why_never(state.ledger, claim.requests, kept_for(claim))):
+        _refuse(state, claim, reason)
+    elif process:
+        _use_reservation(state, claim, process)
+
+
+def place(state: State, claim: Claim) -> None:
+    """Follow up a claim whose shares have just been booked."""
+    process = claim.owner.process if claim.owner else None
+    if process and claim.purpose is Purpose.RETURN:
+        process.held = process.held.union(process.told)
+    else:
+        state.commands.append(Placed(claim.number, claim.shares))
+        if process:
+            process.owned.append(claim)
+    if process and claim.purpose is Purpose.WORKERS:
+        state.rebook(process, process.told.without_cpu())
+        process.asking = process.waiting = False
+        process.footprint = None
+    _conclude(state, claim)
+    if claim.purpose is Purpose.SERVICE:
+        state.ledger.set_aside(claim.shares[0], +1)
+        recheck(state)
+
+
+def release(state: State, claim: Claim) -> None:
+    del state.claims[claim.number]
+    state.stirred = True
+    if claim.pending:
+        _conclude(state, claim)
+    for share in claim.shares:
+        state.ledger.release(share)
+        if claim.purpose is Purpose.SERVICE:
+            state.ledger.set_aside(share, -1)
+    if claim.owner and (process := claim.owner.process):
+        if claim in process.owned:
+            process.owned.remove(claim)
+        if claim.purpose is Purpose.WORKERS and not process.dismissed:
+            _block(process)
+            process.awaited.clear()
+            state.unsettled[claim.owner] = None
+
+
+def release_all(state: State, trial: TrialState, process: Process) -> None:
+    """Free all that is below a process which has gone."""
+    _cancel_reservation(state, process)
+    for claim in dict.fromkeys([*process.owned, *process.awaited]):
+        if claim.purpose is Purpose.RETURN:
+            _withdraw(state, claim)
+        elif claim.owner is trial:
+            release(state, claim)
+    for claim in [claim for claim in state.admission.claims if claim.asker is process]:
+        claim.asker = None
+        if claim.owner:
+            release(state, claim)
+
+
+def answer(state: State, trial: TrialState, process: Process) -> None:
+    """Take a process that waits in a request one step further."""
+    if any(claim.purpose is not Purpose.RETURN for claim in process.awaited):
+        if (kept := process.told.without_cpu()) != process.held:
+            state.rebook(process, kept)
+    elif not process.held.covers(process.told):
+        if not process.awaited:
+            process.awaited.append(Claim(-1, Purpose.RETURN, (), trial, process))
+            state.admission.claims += process.awaited
+            state.stirred = True
+    else:
+        for claim in process.awaited:  # It was parked, and has got its CPU back on waking.
+            _withdraw(state, claim)
+        process.awaited.clear()
+        process.asking = process.waiting = False
+        process.footprint, state.stirred = None, True
+        state.admission.grow(trial)
+        state.commands.append(Answer(trial.number, trial.attempt))
+
+
+def recheck(state: State) -> None:
+    """Give up on those who can never go on, since services have come to sit where they must."""
+    for trial in list(state.trials.values()):
+        if (process := trial.process) is None:
+            if reason := state.ledger.why_never(trial.request):
+                state.change(trial, Phase.FAILED, reason)
+        elif not (process.dismissed or gangs.coexist(state.ledger, _needs(process))):
+            state.dismiss(trial, process, "restarts, since its share is there no longer")
+        elif process.target and not state.ledger.allows(process.target):
+            process.target = process.told
+    for claim in list(state.admission.claims):
+        if reason := gangs.why_never(state.ledger, claim.requests, kept_for(claim)):
+            _refuse(state, claim, reason)
+
+
+def _needs(process: Process) -> list[Share]:
+    services = (claim for claim in process.owned if claim.purpose is Purpose.TRIAL_SERVICE)
+    return [process.told, *(claim.shares[0] for claim in services)]
+
+
+def _block(process: Process) -> None:
+    process.asking = process.waiting = True
+    process.saved = process.can_save = False
+
+
+def _use_reservation(state: State, claim: Claim, process: Process) -> None:
+    """Turn what was booked ahead into the claim's own, before another can take it."""
+    if not process.reserved:
+        return
+    for request in claim.requests:
+        if entry := next((entry for entry in process.reserved if entry[0] == request), None):
+            process.reserved.remove(entry)
+            state.ledger.release(entry[1])
+    state.rebook(process, process.told.without_cpu())
+    if (shares := state.admission.find_claim(claim)) is not None:
+        claim.shares = shares
+        for share in shares:
+            state.ledger.book(share)
+        place(state, claim)
+    else:  # It does not ask as was foreseen, and must not stand in its own way.
+        _cancel_reservation(state, process)
+
+
+def _cancel_reservation(state: State, process: Process) -> None:
+    while process.reserved:
+        state.ledger.release(process.reserved.pop()[1])
+
+
+def _refuse(state: State, claim: Claim, reason: str) -> None:
+    del state.claims[claim.number]
+    state.commands.append(Refused(claim.number, reason))
+    _conclude(state, claim)
+
+
+def _withdraw(state: State, claim: Claim) -> None:
+    if claim.pending:
+        claim.pending, state.stirred = False, True
+        state.admission.claims.remove(claim)
+
+
+def _conclude(state: State, claim: Claim) -> None:
+    """Nobody waits for it any longer."""
+    _withdraw(state, claim)
+    for trial, process in state.processes():
+        if claim in process.awaited:
+            process.awaited = [other for other in process.awaited if other is not claim]
+            state.unsettled[trial] = None
+            by_a_worker = process.has_workers and claim.purpose is not Purpose.WORKERS
+            if by_a_worker and not (process.awaited or process.dismissed):
+                state.commands.append(Answer(trial.number, trial.attempt))
+        if trial.yields_to is claim and process.giving_way:
+            process.giving_way = ""
+            state.unsettled[trial] = None

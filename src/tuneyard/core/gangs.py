@@ -1,0 +1,86 @@
+"""Placing several requests at once: all of them or none, on as few nodes as possible."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tuneyard.core.ledger import Ledger, Node, Stock
+from tuneyard.core.resources import CPU, GPU, Request, Share, format_amount
+
+
+def find(
+    ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share] = ()
+) -> list[Share] | None:
+    """Shares that are free now, and that leave room for `beside`, which need not be booked."""
+    nodes = [
+        (node, Stock(node.free.amounts & left.amounts, node.free.gpus & left.gpus))
+        for node, left in _left(ledger, beside)
+    ]
+    return _place(requests, nodes)
+
+
+def plan(
+    ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
+) -> list[Share] | None:
+    """Shares that would be free if nothing were booked but `beside`."""
+    return _place(requests, _left(ledger, beside))
+
+
+def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
+    left = (stock for _, stock in _left(ledger, shares))
+    return not any(-stock.amounts or -stock.gpus for stock in left)
+
+
+def why_never(ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]) -> str | None:
+    if plan(ledger, requests, beside) is not None:
+        return None
+    needed: Counter[str] = Counter()
+    there: Counter[str] = Counter()
+    for request in requests:
+        needed.update({**request.amounts, GPU: sum(request.gpus)})
+    for _, stock in _left(ledger, beside):
+        there.update({**stock.amounts, GPU: stock.gpus.total()})
+    short = [name for name in needed if needed[name] > there[name]]
+    wanted, left = (
+        " and ".join(format_amount(name, amounts[name]) for name in short or +needed)
+        for amounts in (needed, there)
+    )
+    besides = " beside what the caller keeps" if any(beside) else ""
+    pieces = "" if short else ", but not in large enough pieces"
+    return f"it needs {wanted} and {ledger.place} has {left}{besides}{pieces}"
+
+
+def _left(ledger: Ledger, beside: Sequence[Share]) -> list[tuple[Node, Stock]]:
+    stocks = {name: node.total.copy() for name, node in ledger.nodes.items()}
+    for share in beside:
+        stocks[share.node].add(share, -1)
+    return [(ledger.nodes[name], stock) for name, stock in stocks.items()]
+
+
+def _place(requests: Sequence[Request], nodes: list[tuple[Node, Stock]]) -> list[Share] | None:
+    """Fill the node that takes the most of them, and so on. The largest go first."""
+    sizes = [(-sum(request.gpus), -request.amounts.get(CPU, 0)) for request in requests]
+    left = sorted(range(len(requests)), key=sizes.__getitem__)
+    placed: dict[int, Share] = {}
+    while left:
+        best: dict[int, Share] = {}
+        for node, stock in nodes:
+            best = max(best, _fill(node, stock.copy(), requests, left), key=len)
+            if len(best) == len(left):
+                break
+        if not best:
+            return None
+        placed |= best
+        left = [index for index in left if index not in best]
+        nodes = [entry for entry in nodes if entry[0].name != next(iter(best.values())).node]
+    return [placed[index] for index in range(len(requests))]
+
+
+def _fill(
+    node: Node, stock: Stock, requests: Sequence[Request], left: list[int]
+) -> dict[int, Share]:
+    taken = {}
+    for index in left:
+        if (share := node.fit(requests[index], stock)) is not None:
+            stock.add(share, -1)
+            taken[index] = share
+    return taken

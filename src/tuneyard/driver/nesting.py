@@ -1,0 +1,114 @@
+"""Routing between trials, their workers, the services and the core."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from tuneyard.core import commands
+from tuneyard.core.events import Event
+from tuneyard.core.machine import Core
+from tuneyard.driver.crew import Crew
+from tuneyard.driver.helpers import Asker, Helpers
+from tuneyard.driver.services import Services
+from tuneyard.node.messages import FromAgent, Gone, Heard, Tell
+from tuneyard.store.trial import Trial
+from tuneyard.worker.messages import Answer, Disband, Mail, ServiceWanted, WorkersWanted
+
+
+class Nesting:
+    def __init__(
+        self,
+        core: Core,
+        tell: Callable[[Event], None],
+        folder: Path,
+        shared: Callable[[ServiceWanted], Answer | None],
+    ) -> None:
+        """`shared` looks among the services that outlast the experiment."""
+        self.helpers = Helpers(tell)
+        self.services = Services(self.helpers, folder)
+        self._core = core
+        self._crews: dict[Asker, Crew] = {}
+        self._held: defaultdict[Asker, list[Tell]] = defaultdict(list)
+        """Answers that must wait until the core lets their attempt go on."""
+        self._blocked: set[Asker] = set()
+        self._exits: dict[Asker, Gone] = {}
+        self.shared = shared
+
+    def hear_trial(
+        self, trial: Trial, message: WorkersWanted | Disband | Mail | ServiceWanted
+    ) -> None:
+        attempt = trial.number, trial.attempt
+        match message:
+            case WorkersWanted():
+                crew = self._crews[attempt] = Crew(self.helpers, trial, message)
+                crew.ask()
+            case Mail():
+                self._crews[attempt].deliver(message)
+            case Disband():
+                self._crews[attempt].end()
+            case ServiceWanted():
+                self._want(message, attempt, attempt)
+
+    def hear_helper(self, message: FromAgent) -> Gone | None:
+        """Return a trial's exit, if that was kept back until this process had gone."""
+        if isinstance(message, Heard):
+            claimant, owner = self.helpers.alive[message.trial]
+            if isinstance(message.message, ServiceWanted):
+                self._want(message.message, (message.trial, 0), owner)
+            else:
+                claimant.heard(message.trial, message.message)
+        elif isinstance(message, Gone):
+            claimant, owner = self.helpers.alive.pop(message.trial)
+            claimant.gone(message)
+            if owner and not self.helpers.is_anything_below(owner):
+                return self._exits.pop(owner, None)
+        return None
+
+    def obey(self, command: commands.Placed | commands.Refused | commands.Answer) -> None:
+        if not isinstance(command, commands.Answer):
+            self.helpers.obey(command)
+            return
+        attempt = command.trial, command.attempt
+        self._blocked.discard(attempt)
+        self.helpers.outbox += self._held.pop(attempt, ())
+        if (crew := self._crews.get(attempt)) and crew.answer:
+            self.helpers.outbox.append(Tell(*attempt, crew.answer))
+            del self._crews[attempt]
+
+    def is_service(self, helper: int) -> bool:
+        """Whether it is the process of a service that lasts for the experiment."""
+        return helper in self.helpers.alive and self.helpers.alive[helper][1] is None
+
+    def end_workers(self, attempt: Asker) -> None:
+        if crew := self._crews.pop(attempt, None):
+            crew.end()
+
+    def keeps_back(self, gone: Gone) -> bool:
+        """End all that is below an attempt that has exited, and say whether that takes a while."""
+        attempt = gone.trial, gone.attempt
+        self.end_workers(attempt)
+        self.services.end(attempt)
+        self._blocked.discard(attempt)
+        self._held.pop(attempt, None)
+        if self.helpers.is_anything_below(attempt):
+            self._exits[attempt] = gone
+        return attempt in self._exits
+
+    def _want(self, wanted: ServiceWanted, caller: tuple[int, int], asker: Asker | None) -> None:
+        def reply(answer: Answer) -> None:
+            held = asker in self._blocked
+            (self._held[asker] if asker and held else self.helpers.outbox).append(
+                Tell(*caller, answer)
+            )
+
+        if answer := self.shared(wanted):
+            reply(answer)
+        elif asker is None:
+            self.services.ask(wanted, None, reply)
+        elif self._core.expects(*asker):
+            # Marked beforehand, since the core may answer at once.
+            was_blocked = asker in self._blocked
+            self._blocked.add(asker)
+            if not (self.services.ask(wanted, asker, reply) or was_blocked):
+                self._blocked.discard(asker)
+                self.helpers.outbox += self._held.pop(asker, ())
