@@ -4,13 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import curves, memory, overhead
+from benchmarks import curves, memory, overhead, services
 
 BENCHMARKS = {
     "trials": overhead.trials,
     "scale": overhead.scale,
     "checkpoints": memory.checkpoints,
     "sizing": memory.sizing,
+    "calls": services.calls,
     "curves": curves.curves,
 }
 

@@ -14,6 +14,7 @@ from support import MARK, marked_processes
 
 import tuneyard
 from tuneyard import tune
+from tuneyard.driver import standing
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -28,6 +29,7 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     tuneyard.init(num_cpus=2, num_gpus=0)
     yield
+    standing.shut_down()
     left = marked_processes(tmp_path)
     for process in left:
         with contextlib.suppress(psutil.Error):

@@ -82,7 +82,7 @@ def test_an_unpicklable_trainable_is_named_before_anything_starts(sweep, folder)
             self.guard = threading.Lock()
 
     logger = Logger()
-    with pytest.raises(TypeError, match=r"variable 'logger' -> attribute 'guard'.*inside the"):
+    with pytest.raises(TypeError, match=r"variable 'logger' -> attribute 'guard'.*there instead"):
         sweep(lambda config: logger)
     with pytest.raises(TypeError, match="argument 'log' -> attribute 'guard'"):
         sweep(tune.with_parameters(lambda config, log: 0, log=logger))

@@ -348,3 +348,28 @@ def test_checkpoints_are_staged_on_the_storage_volume(script, small_disk, tmp_pa
         print(checkpoints(tune.Tuner(Large, run_config=running).fit()[0]))
     """).run(under=small_disk)
     assert output == "['checkpoint_000002']\n"
+
+
+def test_what_a_callback_adds_to_a_result_is_kept(sweep, folder):
+    class Adds(tune.Callback):
+        def on_trial_result(self, result, **info):
+            result["double"] = 2 * result["loss"]
+
+    def train(config):
+        return {"loss": 3}
+
+    sweep(train, callbacks=[Adds()])
+    assert tune.Tuner.restore(folder, train).get_results()[0].metrics["double"] == 6
+
+
+def test_a_trials_own_files_do_not_clash_with_ours(sweep):
+    def train(config):
+        os.mkdir("checkpoint_000000")
+        report_with_state({"loss": 1}, "state")
+        with open("result.json", "w") as file:
+            file.write("mine")
+
+    (result,) = sweep(train)
+    assert load_state(result.checkpoint) == "state"
+    assert history(result, "loss") == [1]
+    assert Path(result.path, "own_result.json").read_text() == "mine"

@@ -31,3 +31,15 @@ def test_the_readmes_sweep_runs(tmp_path, monkeypatch):
 def test_shares_shrink_in_place_around_asha_and_optuna(tmp_path):
     output = python(ROOT / "examples/shrinking_shares.py", tmp_path, cwd=tmp_path)
     assert "Final shares [0.2], 0 restarts, up to 4 trials at once." in output
+
+
+def test_data_parallel_workers_learn_and_are_stopped_early(tmp_path):
+    output = python(ROOT / "examples/data_parallel.py", tmp_path, cwd=tmp_path)
+    loss, stopped = re.search(r"Best loss ([\d.]+); (\d) stopped", output).groups()
+    assert float(loss) < 0.05
+    assert int(stopped) >= 2
+
+
+def test_q_learning_through_a_shared_matrix_reaches_the_goal(tmp_path):
+    output = python(ROOT / "examples/shared_q_table.py", tmp_path, cwd=tmp_path)
+    assert int(re.search(r"goal in 100% of episodes, and in (\d+)%", output)[1]) < 50

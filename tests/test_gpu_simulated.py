@@ -148,3 +148,11 @@ def test_wait_for_gpu_defaults_to_the_trials_share(sweep, gpus):
 
     fake = gpus()
     assert not sweep(with_gpu(0.4, train)).errors
+
+
+def test_later_trials_keep_room_for_a_peak_that_comes_late(sweep, gpus):
+    gpus()
+    results = sweep(
+        with_gpu("auto"), {"sizes": [0.3, 0.3, 9]}, num_samples=3, max_concurrent_trials=1
+    )
+    assert [result._trial.attempt for result in results][1:] == [1, 1]

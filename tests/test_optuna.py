@@ -118,3 +118,12 @@ def test_a_restored_search_goes_on_as_if_never_interrupted(sweep, folder, tmp_pa
     with pytest.raises(ConnectionAbortedError):
         run(storage, callbacks=[Crash(tmp_path / "crashed", 5)])
     assert [result.config for result in tune.Tuner.restore(folder, train).fit()] == expected
+
+
+def test_a_sampler_that_has_tried_everything_ends_the_experiment(sweep):
+    searcher = OptunaSearch(sampler=optuna.samplers.GridSampler({"x": [1, 2, 3]}))
+    options = {"metric": "x", "mode": "min", "num_samples": 10, "max_concurrent_trials": 1}
+    results = sweep(
+        lambda config: config, {"x": tune.choice([1, 2, 3])}, search_alg=searcher, **options
+    )
+    assert sorted(result.config["x"] for result in results) == [1, 2, 3]

@@ -127,3 +127,13 @@ def test_a_restore_keeps_the_share_that_the_scheduler_chose(sweep, folder, tmp_p
         )
     (result,) = tune.Tuner.restore(folder, sharing).fit()
     assert history(result, "CPU") == [1, 2, 2, 2]
+
+
+def test_a_grown_trial_can_be_restored_on_a_smaller_machine(sweep, folder, tmp_path):
+    tuneyard.init(num_cpus=4)
+    with pytest.raises(ConnectionAbortedError):
+        sweep(
+            sharing, scheduler=ResourceChangingScheduler(), callbacks=[Crash(tmp_path / "flag", 2)]
+        )
+    tuneyard.init(num_cpus=2)
+    assert tune.Tuner.restore(folder, sharing).fit().num_terminated == 1

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -311,3 +312,24 @@ def test_bohb_survives_a_restore(sweep, folder, tmp_path):
     with pytest.raises(ConnectionAbortedError):
         run(callbacks=[Crash(tmp_path / "flag", 7)])
     assert [result.config for result in tune.Tuner.restore(folder, climb).fit()] == unbroken
+
+
+def test_a_trial_that_ends_as_it_is_cloned_keeps_its_own_config_and_checkpoint(sweep):
+    results = sweep(tagged, POPULATION, scheduler=pbt(synch=True), **BEST)
+    for result in results:
+        assert load_state(result.checkpoint)["score"] == result.metrics["score"]
+        assert json.loads(Path(result.path, "params.json").read_text()) == result.config
+
+
+def test_pbt_gives_a_function_notice_to_save(sweep, caplog):
+    def train(config):
+        for step in range(load_state(default=0) + 1, 8):
+            metrics = {"score": config["rate"], "step": step}
+            report_with_state(metrics, step) if tuneyard.should_checkpoint() else tune.report(
+                metrics
+            )
+
+    results = sweep(train, POPULATION, scheduler=pbt(synch=True), paused_memory=0, **BEST)
+    assert all(history(result, "step") == [*range(1, 8)] for result in results)
+    assert results[0].config["family"] != 0
+    assert not caplog.text

@@ -43,7 +43,7 @@ def test_a_memory_error_is_retried_with_more_and_is_no_failure(sweep):
     tuneyard.init(num_cpus=1, memory=1000 * MB)
     results = sweep(tune.with_resources(train, {"cpu": 1, "memory": "auto"}))
     assert results.num_terminated == 1
-    assert 100 * MB <= results[0].metrics["reserved"] < 220 * MB
+    assert results[0].metrics["reserved"] == 1000 * MB
 
 
 def test_running_out_with_all_there_is_is_a_failure(sweep):
