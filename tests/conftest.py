@@ -6,11 +6,12 @@ import textwrap
 from dataclasses import fields
 from pathlib import Path
 
+import clusters
 import hypothesis
 import psutil
 import pytest
 from fake_gpu import FakeGpus
-from support import MARK, marked_processes
+from support import MARK, marked_processes, wait_until
 
 import tuneyard
 from tuneyard import tune
@@ -30,6 +31,9 @@ def isolated(request, tmp_path, monkeypatch):
     tuneyard.init(num_cpus=2, num_gpus=0)
     yield
     standing.shut_down()
+    if request.node.get_closest_marker("ray"):  # Its own processes take their time.
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not marked_processes(tmp_path))
     left = marked_processes(tmp_path)
     for process in left:
         with contextlib.suppress(psutil.Error):
@@ -71,15 +75,14 @@ class Script:
         "import tuneyard\n"
         "from tuneyard import tune\n"
         "from support import *\n"
-        "tuneyard.init(num_cpus=2, num_gpus=0)\n"
         "HERE = Path(__file__).parent\n"
         "def config(**options):\n"
         "    return tune.RunConfig(name='sweep', storage_path=HERE / 'results', **options)\n"
     )
 
-    def __init__(self, path, source):
+    def __init__(self, path, source, init="tuneyard.init(num_cpus=2, num_gpus=0)"):
         self.path = path
-        path.write_text(self.HEAD + textwrap.dedent(source))
+        path.write_text(f"{self.HEAD}{init}\n{textwrap.dedent(source)}")
 
     def start(self, *arguments, under=()):
         return subprocess.Popen(
@@ -101,7 +104,47 @@ class Script:
 
 @pytest.fixture
 def script(tmp_path):
-    return lambda source: Script(tmp_path / "main.py", source)
+    return lambda source, *init: Script(tmp_path / "main.py", source, *init)
+
+
+@pytest.fixture
+def ray_environment(tmp_path, monkeypatch):
+    for name, value in clusters.ray_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(tmp_path_factory):
+    """One node with 2 CPUs and a GPU that is only declared."""
+    with clusters.RayCluster(
+        tmp_path_factory.mktemp("ray"), {"num_cpus": 2, "num_gpus": 1}
+    ) as made:
+        yield made
+
+
+@pytest.fixture
+def tuneyard_run(tmp_path):
+    """Runs a script as it is, through `tuneyard run`."""
+
+    def run(source, *arguments, options=(), status=0):
+        (tmp_path / "script.py").write_text(textwrap.dedent(source))
+        command = [
+            sys.executable,
+            "-m",
+            "tuneyard",
+            "run",
+            *options,
+            "script.py",
+            *map(str, arguments),
+        ]
+        environment = os.environ | {"HOME": str(tmp_path)}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
 
 
 @pytest.fixture

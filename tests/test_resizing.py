@@ -66,7 +66,7 @@ def test_a_trial_without_a_checkpoint_keeps_its_cpus(sweep, tmp_path, caplog):
     space = {"rate": 1, "steps": 3, "saves": False, "log": tmp_path / "log"}
     sweep(climb, space, scheduler=resizing_to({"cpu": 2}))
     assert restarts(tmp_path / "log") == 0
-    assert "only once it has a checkpoint" in caplog.text
+    assert "keeps running until it has a checkpoint" in caplog.text
 
 
 def test_growth_that_does_not_fit_waits_and_cannot_deadlock(sweep, tmp_path):

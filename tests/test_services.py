@@ -223,3 +223,32 @@ def test_another_user_cannot_call_it():
         with pytest.raises(ConnectionError):
             wire.receive(connection)
     assert counter.add() == 1
+
+
+def test_a_save_that_fails_is_reported_and_the_service_goes_on(sweep, caplog):
+    class Unsavable(Durable):
+        def save_checkpoint(self, checkpoint_dir):
+            self.saved = self.count
+            raise OSError("no room")
+
+    def train(config):
+        counter = tuneyard.service(Unsavable, "counter")
+        counter.add()
+        wait_until(counter.is_saved)
+        return {"count": counter.add()}
+
+    assert sweep(train)[0].metrics["count"] == 2
+    assert "could not save: OSError: no room" in caplog.text
+
+
+def test_a_stopped_trial_can_use_a_service_in_its_clean_up(sweep):
+    def train(config):
+        try:
+            while tuneyard.service(Counter, "counter"):
+                tune.report({})
+        finally:
+            tuneyard.service(Counter, "counter").add()
+
+    counter = tuneyard.service(Counter, "counter")
+    sweep(train, stop={"training_iteration": 1})
+    assert counter.add(0) == 1

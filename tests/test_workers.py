@@ -196,3 +196,19 @@ def test_bad_arguments_are_named(sweep):
     assert not sweep(train).errors
     with pytest.raises(RuntimeError, match="works in a trial only"):
         tuneyard.run_workers(rank)
+
+
+def test_the_error_is_the_cause_and_not_a_peers_lost_connection(sweep, tmp_path):
+    def work():
+        if rank() == 1:
+            wait_until((tmp_path / "running").exists)
+            raise ConnectionError("Connection reset by peer")
+        try:
+            (tmp_path / "running").touch()
+            while True:
+                tune.report({})
+        finally:
+            raise KeyError("the cause")
+
+    (error,) = sweep(with_workers(work)).errors
+    assert isinstance(error, KeyError)

@@ -1,6 +1,7 @@
 """The `tuneyard` command."""
 
 import importlib.util
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -9,6 +10,13 @@ import typer
 from tuneyard.common.errors import TuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_PASS_ON = {"allow_interspersed_args": False}
+
+
+class EngineName(StrEnum):
+    local = "local"
+    ray = "ray"
 
 
 @app.callback()
@@ -32,6 +40,20 @@ def demo(
         digits.main(trials, storage_path)
     except TuneError as error:
         _fail(str(error))
+
+
+@app.command(context_settings=_PASS_ON)
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, metavar="SCRIPT")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...")] = None,
+    engine: Annotated[
+        EngineName | None, typer.Option(show_default="ray if the script starts it")
+    ] = None,
+) -> None:
+    """Run a Ray Tune script unchanged."""
+    from tuneyard.cli import scripts
+
+    scripts.run(str(script), arguments or [], engine and engine.value)
 
 
 def _fail(message: str) -> NoReturn:

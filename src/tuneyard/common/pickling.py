@@ -19,8 +19,14 @@ class TrialMain(ModuleType):
     """The `__main__` of a trial, which starts out empty."""
 
 
+REDUCERS: dict[type, Callable[[Any], Any]] = {}
+"""For types that an engine knows better how to send."""
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in REDUCERS:
+            return REDUCERS[type(value)](value)
         if type(value) is not CodeType:
             return super().reducer_override(value)
         # cloudpickle hides a function's file, without which a traceback shows no source.

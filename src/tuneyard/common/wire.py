@@ -13,11 +13,14 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuneyard.common import pickling
+from tuneyard.common import pickling, tls
 from tuneyard.common.errors import ServiceError
 
 _HEADER = struct.Struct("!QI")
-_LARGE = 1 << 17
+_SIZE = struct.Struct("!Q")
+_PATIENCE = 30.0
+_LARGE = 1 << 22
+"""From here on, in bytes. A mapped array holds a descriptor for as long as it lives."""
 _MAX_BUFFERS = 250
 """The kernel passes at most 253 descriptors with one message."""
 _CREDENTIALS = struct.Struct("3i")
@@ -68,6 +71,13 @@ def pack(value: Any, what: str) -> Parcel:
 def send(connection: socket.socket, parcel: Parcel) -> None:
     header = _HEADER.pack(len(parcel.pickled), len(parcel.buffers))
     try:
+        if connection.family != socket.AF_UNIX:
+            connection.sendall(header + parcel.pickled)
+            for fd in parcel.buffers:
+                with mmap.mmap(fd, 0) as view:
+                    connection.sendall(_SIZE.pack(len(view)))
+                    connection.sendall(view)
+            return
         if parcel.buffers:
             socket.send_fds(connection, [header], parcel.buffers, socket.MSG_NOSIGNAL)
             header = b""
@@ -78,15 +88,44 @@ def send(connection: socket.socket, parcel: Parcel) -> None:
 
 def receive(connection: socket.socket) -> Parcel:
     """Raises `ConnectionError` if the peer has gone."""
-    header, fds, _, _ = socket.recv_fds(connection, _HEADER.size, _MAX_BUFFERS)
-    parcel = Parcel(b"", list(fds))
+    header, parcel = b"", Parcel(b"")
+    if connection.family == socket.AF_UNIX:
+        header, fds, _, _ = socket.recv_fds(connection, _HEADER.size, _MAX_BUFFERS)
+        parcel.buffers += fds
     try:
-        size, _ = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
+        size, count = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
         parcel.pickled = _read(connection, size)
+        while len(parcel.buffers) < count:
+            (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
+            parcel.buffers.append(os.memfd_create("tuneyard"))
+            os.ftruncate(parcel.buffers[-1], size)
+            _fill(connection, mmap.mmap(parcel.buffers[-1], 0))
     except BaseException:
         parcel.close()
         raise
     return parcel
+
+
+def secure(connection: socket.socket, server: bool) -> socket.socket:
+    """Wrap a TCP connection. It fails unless the peer belongs to this program."""
+    with connection:
+        connection.settimeout(_PATIENCE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A call may take any time, but a node that has vanished must be noticed.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_KEEPIDLE, 10),
+            (socket.TCP_KEEPINTVL, 5),
+            (socket.TCP_KEEPCNT, 4),
+        ):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        secured = tls.context(tls.own_secret(), server).wrap_socket(connection, server_side=server)
+    secured.settimeout(None)
+    return secured
+
+
+def connect_remotely(address: tuple[str, int]) -> socket.socket:
+    return secure(socket.create_connection(address, _PATIENCE), server=False)
 
 
 def connect(name: str) -> socket.socket:
@@ -115,10 +154,13 @@ def is_same_user(connection: socket.socket) -> bool:
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
+    _fill(connection, data := bytearray(size))
+    return data
+
+
+def _fill(connection: socket.socket, target: bytearray | mmap.mmap) -> None:
+    rest = memoryview(target)
     while rest:
         if not (count := connection.recv_into(rest)):
             raise ConnectionResetError("The peer has gone.")
         rest = rest[count:]
-    return data

@@ -6,6 +6,7 @@ only ever grows. What running trials ask for comes before the queue.
 """
 
 from bisect import insort
+from collections.abc import Iterator
 from enum import IntEnum
 from itertools import count
 from typing import NamedTuple
@@ -54,6 +55,9 @@ class Admission:
         if trial not in self._places:
             self._places[trial] = rank, next(self._tickets)
             insort(self._queue, trial, key=self._places.__getitem__)
+
+    def __iter__(self) -> Iterator[TrialState]:
+        return iter(self._queue)
 
     def withdraw(self, trial: TrialState) -> None:
         if self._places.pop(trial, None):
@@ -208,7 +212,9 @@ def _is_out(process: Process | None) -> bool:
     """Whether it is paused, leaving, or in the middle of getting there or back."""
     if process is None or process.parked or process.dismissed:
         return True
-    return process.asking and (process.busy or process.suspended or bool(process.giving_way))
+    return process.asking and (
+        process.busy or process.frozen or process.suspended or bool(process.giving_way)
+    )
 
 
 def _lent(claim: Claim) -> Share:

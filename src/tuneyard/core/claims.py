@@ -128,7 +128,8 @@ def _needs(process: Process) -> list[Share]:
 
 
 def _block(process: Process) -> None:
-    process.asking = process.waiting = True
+    # A request can cross with the order to freeze, whose reply is then still to come.
+    process.asking, process.waiting, process.mid_step = True, not process.busy, False
     process.saved = process.can_save = False
 
 
@@ -177,6 +178,6 @@ def _conclude(state: State, claim: Claim) -> None:
             by_a_worker = process.has_workers and claim.purpose is not Purpose.WORKERS
             if by_a_worker and not (process.awaited or process.dismissed):
                 state.commands.append(Answer(trial.number, trial.attempt))
-        if trial.yields_to is claim and process.giving_way:
+        if trial.yields_to is claim and process.giving_way and not process.recalled:
             process.giving_way = ""
             state.unsettled[trial] = None

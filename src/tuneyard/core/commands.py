@@ -41,6 +41,14 @@ class Measure(Order, frozen=True):
     """Find the footprint of a waiting attempt."""
 
 
+class Freeze(Order, frozen=True):
+    """Stop an attempt in the middle of its step, and find its footprint."""
+
+
+class Thaw(Order, frozen=True):
+    pass
+
+
 class Suspend(Order, frozen=True):
     """Move a waiting attempt's GPU memory to the host."""
 
@@ -53,8 +61,8 @@ class Dismiss(Order, frozen=True):
     """Tell an attempt to exit. One that is not waiting hears this only if it reports soon."""
 
     waiting: bool
-    suspended: bool = False
-    """It cannot run its own clean-up, which would block on the GPU."""
+    at_once: bool = False
+    """There is no time for its own clean-up, or that would block on the GPU."""
 
 
 class WantCheckpoint(Order, frozen=True):
@@ -99,4 +107,10 @@ class Refused(Struct, frozen=True):
     reason: str
 
 
-Command = Order | Changed | Warned | Unpaused | Placed | Refused
+class Displaced(Struct, frozen=True):
+    """The share of a service that lasts for the experiment has been recalled."""
+
+    claim: int
+
+
+Command = Displaced | Order | Changed | Warned | Unpaused | Placed | Refused

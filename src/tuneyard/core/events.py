@@ -16,6 +16,27 @@ class Occupied(Struct, frozen=True):
     share: Share
 
 
+class Recall(Struct, frozen=True):
+    reason: str
+    whole_node: bool = False
+    """The node itself is going, so a process cannot stay parked on it."""
+    overdue: bool = False
+    """Its deadline has come, and work may be thrown away."""
+
+
+class Withheld(Struct, frozen=True):
+    """The part of a node that is not ours now. What runs on it stays, unless there is a recall."""
+
+    share: Share
+    recall: Recall | None = None
+
+
+class Starved(Struct, frozen=True):
+    """Whether the engine has left our needs unmet for so long that we must make do."""
+
+    starved: bool
+
+
 class Seated(Struct, frozen=True):
     """How many trials may run on one card from now on. Those already there stay."""
 
@@ -41,6 +62,8 @@ class Reported(Struct, frozen=True):
     attempt: int
     saved: bool = False
     can_save: bool = False
+    at_risk: float = 0.0
+    """Seconds of work that its checkpoint lacks."""
 
 
 class Measured(Struct, frozen=True):
@@ -106,6 +129,8 @@ class Draining(Struct, frozen=True):
 Event = (
     Granted
     | Occupied
+    | Withheld
+    | Starved
     | Seated
     | Submitted
     | Reported

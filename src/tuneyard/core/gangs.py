@@ -15,14 +15,14 @@ def find(
         (node, Stock(node.free.amounts & left.amounts, node.free.gpus & left.gpus))
         for node, left in _left(ledger, beside)
     ]
-    return _place(requests, nodes)
+    return place(requests, nodes)
 
 
 def plan(
     ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
 ) -> list[Share] | None:
     """Shares that would be free if nothing were booked but `beside`."""
-    return _place(requests, _left(ledger, beside))
+    return place(requests, _left(ledger, beside))
 
 
 def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
@@ -56,7 +56,7 @@ def _left(ledger: Ledger, beside: Sequence[Share]) -> list[tuple[Node, Stock]]:
     return [(ledger.nodes[name], stock) for name, stock in stocks.items()]
 
 
-def _place(requests: Sequence[Request], nodes: list[tuple[Node, Stock]]) -> list[Share] | None:
+def place(requests: Sequence[Request], nodes: list[tuple[Node, Stock]]) -> list[Share] | None:
     """Fill the node that takes the most of them, and so on. The largest go first."""
     sizes = [(-sum(request.gpus), -request.amounts.get(CPU, 0)) for request in requests]
     left = sorted(range(len(requests)), key=sizes.__getitem__)

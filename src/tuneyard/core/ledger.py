@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tuneyard.core.resources import GPU, WHOLE, Grant, Request, Share, format_amount
+from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, Request, Share, format_amount
 
 _FULL = "one more trial on the card would add no throughput"
 
@@ -35,6 +35,9 @@ class Node:
     exclusive: set[str] = field(default_factory=set)
     foreign: Share | None = None
     """Memory that other programs hold. It is booked like any share."""
+    withheld: Share | None = None
+    """The part that the engine has not granted, or has recalled. It is booked too."""
+    revocable: bool = False
     tenants: Counter[str] = field(default_factory=Counter)
     """How many processes run on each card."""
     seats: dict[str, int] = field(default_factory=dict)
@@ -97,6 +100,7 @@ class Ledger:
         node.total.add(grant, +1)
         node.free.add(grant, +1)
         node.exclusive |= grant.exclusive
+        node.revocable = grant.revocable
 
     def book(self, share: Share) -> None:
         self.nodes[share.node].free.add(share, -1)
@@ -129,6 +133,16 @@ class Ledger:
             self.release(node.foreign)
         node.foreign = share
         self.book(share)
+
+    def withhold(self, share: Share) -> None:
+        node = self.nodes[share.node]
+        if node.withheld is not None:
+            self.release(node.withheld)
+        node.withheld = share
+        self.book(share)
+
+    def withheld(self) -> list[Share]:
+        return [node.withheld for node in self.nodes.values() if node.withheld]
 
     @contextmanager
     def supposing(
@@ -194,9 +208,13 @@ class Ledger:
         """Why a request would not fit even with nothing else running, or None if it would."""
         if any(node.fit(request, node.total) is not None for node in self.nodes.values()):
             return None
-        node = next(iter(self.nodes.values()))
+        node = max(
+            self.nodes.values(),
+            key=lambda n: (n.total.gpus.total() * bool(request.gpus), n.total.amounts[CPU]),
+        )
         needed, there = node.shortfall(request, node.total)
-        return f"it needs {needed} and this machine has {there}"
+        place = self.place if len(self.nodes) == 1 else "the largest node"
+        return f"it needs {needed} and {place} has {there}"
 
     def usage(self) -> dict[str, tuple[int, int]]:
         """The booked and the total amount of each resource, over all nodes."""
@@ -205,4 +223,6 @@ class Ledger:
         for node in self.nodes.values():
             total.update({**node.total.amounts, GPU: node.total.gpus.total()})
             free.update({**node.free.amounts, GPU: node.free.gpus.total()})
+        for share in self.withheld():
+            free.update({**share.amounts, GPU: sum(share.gpus.values())})
         return {name: (amount - free[name], amount) for name, amount in total.items() if amount}

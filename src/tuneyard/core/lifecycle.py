@@ -73,6 +73,7 @@ class Claim:
     """The first to ask, for as long as it lives."""
     shares: list[Share] = field(default_factory=list)
     pending: bool = True
+    displaced: bool = False
 
 
 @dataclass(slots=True)
@@ -91,6 +92,7 @@ class Process:
     """It is carrying out an order, after which it will wait again."""
     parked: bool = False
     dismissed: bool = False
+    killed: bool = False
     saved: bool = False
     """The trial's checkpoint holds all of its work."""
     can_save: bool = False
@@ -110,6 +112,12 @@ class Process:
     """Booked for what it is known to ask for later."""
     giving_way: str = ""
     """Why it should pause, whatever its goal."""
+    recalled: bool = False
+    """It gives way to a recall, which cannot wait for its next report."""
+    frozen: bool = False
+    mid_step: bool = False
+    """It was frozen before it had reported, so it expects no answer."""
+    at_risk: float = 0.0
 
     @property
     def has_workers(self) -> bool:

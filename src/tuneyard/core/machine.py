@@ -1,12 +1,14 @@
 """The state machine over all trials."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import assert_never
 
-from tuneyard.core import claims, events
+from tuneyard.core import claims, demand, events, recalls
 from tuneyard.core.admission import Rank
 from tuneyard.core.commands import Command, Warned
 from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
-from tuneyard.core.resources import MEMORY, Request
+from tuneyard.core.resources import MEMORY, Need, Request, Share
 from tuneyard.core.settling import INTERRUPTED, RESIZED, settle
 from tuneyard.core.starting import admit, serve, unblock_claims
 from tuneyard.core.state import Rules, State
@@ -40,8 +42,13 @@ class Core:
     def has_processes(self) -> bool:
         return bool(self.running or self.parking)
 
-    def has_pending_service(self) -> bool:
-        return any(claim.owner is None for claim in self._state.admission.claims)
+    def has_hopeless_service(self) -> bool:
+        """Whether a service waits for room that only trials can make."""
+        state = self._state
+        waiting = (claim for claim in state.admission.claims if claim.owner is None)
+        return any(
+            not state.engine_may_help(partial(state.admission.find_claim, c)) for c in waiting
+        )
 
     def count_active(self) -> int:
         """The processes that are neither resting in a pause nor waiting for a claim."""
@@ -61,6 +68,9 @@ class Core:
         reclaimable = [s for _, process in state.parking.reclaimable() for s in process.holdings()]
         fits = state.admission.has_room(request, reclaimable)
         return fits and not state.parking.is_crowded(len(state.running))
+
+    def balance(self, upcoming: Sequence[Request]) -> tuple[list[Need], list[Share]]:
+        return demand.balance(self._state, upcoming)
 
     def handle(self, event: events.Event) -> list[Command]:
         state = self._state
@@ -93,6 +103,15 @@ class Core:
             case events.Occupied():
                 self.ledger.occupy(event.share)
                 state.stirred = True
+            case events.Withheld(share=share, recall=recall):
+                self.ledger.withhold(share)
+                state.stirred = True
+                if recall:
+                    state.recalls[share.node] = recall
+                elif state.recalls.pop(share.node, None):
+                    recalls.lift(state)
+            case events.Starved():
+                state.starved, state.stirred = event.starved, True
             case events.Seated():
                 self.ledger.nodes[event.node].seats[event.card] = event.seats
                 state.stirred = True
@@ -106,6 +125,9 @@ class Core:
     def decide(self) -> list[Command]:
         state = self._state
         self._come_to_rest()
+        for node, recall in state.recalls.items():
+            recalls.vacate(state, node, recall)
+            self._come_to_rest()
         while state.admission.claims:
             unblock_claims(state)
             if not (state.unsettled or state.stirred):
@@ -142,8 +164,12 @@ class Core:
         process = self._process(event.trial, event.attempt)
         if process is None or process.dismissed:
             return
+        process.saved, process.can_save = event.saved, event.can_save and not process.frozen
+        process.at_risk = event.at_risk
+        if process.mid_step:  # It crossed with the order to freeze, whose reply is still to come.
+            process.mid_step = False
+            return
         process.waiting, process.busy = True, False
-        process.saved, process.can_save = event.saved, event.can_save
         process.save_wanted &= not event.saved
         if not (process.parked or process.has_workers) and process.held != process.told:
             # Only now is it sure to have let go of what lies beyond the share that it was told.

@@ -43,6 +43,14 @@ class Share(Struct, frozen=True):
     def without_cpu(self) -> "Share":
         return Share(self.node, {k: n for k, n in self.amounts.items() if k != CPU}, self.gpus)
 
+    def plus(self, other: "Share") -> "Share":
+        amounts, gpus = Counter(self.amounts), Counter(self.gpus)
+        return Share(self.node, amounts + Counter(other.amounts), gpus + Counter(other.gpus))
+
+    def overlaps(self, other: "Share") -> bool:
+        shared = self.amounts.keys() & other.amounts.keys() or self.gpus.keys() & other.gpus.keys()
+        return self.node == other.node and bool(shared)
+
     def __bool__(self) -> bool:
         return bool(self.amounts or self.gpus)
 
@@ -65,6 +73,17 @@ class Grant(Share, frozen=True):
 
     exclusive: frozenset[str] = frozenset()
     """Devices that admit a single process, and so cannot be split."""
+    revocable: bool = False
+    """Others can take the node away at short notice."""
+
+
+class Need(Struct, frozen=True):
+    """Capacity that an engine could supply, and that something would use at once."""
+
+    shares: tuple[Share, ...]
+    """All are needed together. Each lies where it would fit if no one else used the engine."""
+    requests: tuple[Request, ...] = ()
+    """The same, for anywhere. Empty if only those very nodes and devices will do."""
 
 
 def format_bytes(size: float) -> str:

@@ -8,6 +8,7 @@ from tuneyard.core.commands import (
     Restore,
     Save,
     Suspend,
+    Thaw,
     WantCheckpoint,
     Warned,
 )
@@ -71,9 +72,12 @@ def _answer(state: State, trial: TrialState, process: Process) -> None:
         state.change(trial, Phase.RUNNING, "it had nothing to save")
     if process.suspended and not pausing:
         state.order(process, Restore(*whom))
+    elif process.frozen:
+        if not (pausing and _pause(state, trial, process)):
+            _thaw(state, trial, process)
     elif process.asking:
         if not (pausing and _pause(state, trial, process)):
-            if process.giving_way:
+            if process.giving_way and not process.recalled:
                 process.giving_way, state.stirred = "", True
             claims.answer(state, trial, process)
     elif process.save_wanted and process.savable:
@@ -84,12 +88,24 @@ def _answer(state: State, trial: TrialState, process: Process) -> None:
         process.told = target
         state.order(process, Reshare(*whom, target))
     elif not (pausing and _pause(state, trial, process)):
-        if (reason := _why_leave(state, process)) and not state.draining:
-            text = f"{reason} only once it has a checkpoint, and keeps running. {_ADVICE}."
+        if (
+            (reason := _why_leave(state, process))
+            and process.knows_checkpoint_is_wanted
+            and not state.draining
+        ):
+            text = f"keeps running until it has a checkpoint ({reason}). {_ADVICE}."
             state.commands.append(Warned(trial.number, "restart", text))
         wanted = process.knows_checkpoint_is_wanted = _wants_checkpoint(state, trial, process)
         process.waiting, process.footprint = False, None
         state.commands.append(Proceed(*whom, wanted))
+
+
+def _thaw(state: State, trial: TrialState, process: Process) -> None:
+    process.waiting = not process.mid_step
+    process.frozen = process.mid_step = False
+    process.footprint = None
+    state.commands.append(Thaw(trial.number, trial.attempt))
+    state.unsettled[trial] = None
 
 
 def _pause(state: State, trial: TrialState, process: Process) -> bool:
@@ -114,9 +130,10 @@ def _pause(state: State, trial: TrialState, process: Process) -> bool:
                 state.evict(*victim, f"stored to make room in paused_memory for {trial.number:05d}")
             return True
     if process.storable:
-        _leave(state, trial, process, f"stored, since {obstacle}")
+        why = f": {process.giving_way}" if process.giving_way else ""
+        _leave(state, trial, process, f"stored, since {obstacle}{why}")
         return True
-    if process.knows_checkpoint_is_wanted and not process.asking:
+    if process.knows_checkpoint_is_wanted and not (process.asking or process.frozen):
         text = f"cannot pause, and keeps running: {obstacle}, and it has no checkpoint. {_ADVICE}."
         state.commands.append(Warned(trial.number, "pause", text))
     return False

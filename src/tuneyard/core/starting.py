@@ -12,6 +12,10 @@ def admit(state: State) -> None:
     if state.admission.blocked and not state.stirred:
         trial, reason = state.admission.blocked
         state.change(trial, Phase.QUEUED, reason)
+        if _move_if_stranded(state, trial) or state.engine_may_help(
+            lambda: state.admission.fits(trial)
+        ):
+            return
         if not _reclaim_for(state, trial) and state.is_still() and not state.admission.contenders():
             _break_deadlock(state, trial, reason)
 
@@ -19,6 +23,8 @@ def admit(state: State) -> None:
 def unblock_claims(state: State) -> None:
     """Call when all else has been decided."""
     if contenders := state.admission.contenders():
+        if state.engine_may_help(lambda: state.admission.find_claim(contenders[0])):
+            return
         deadlocked = yielding.is_deadlocked(state)
         if deadlocked:
             claims.recheck(state)
@@ -50,7 +56,7 @@ def serve(state: State, slots: int | None, in_order: bool) -> bool:
 def _run(state: State, trial: TrialState, booking: Booking) -> None:
     if process := trial.process:
         process.held, process.parked = process.held.union(process.told), False
-        process.giving_way = ""
+        process.giving_way, process.recalled = "", False
         state.parking.refund(trial)
         state.change(trial, Phase.RUNNING, "woken")
         state.unsettled[trial] = None
@@ -66,6 +72,16 @@ def _run(state: State, trial: TrialState, booking: Booking) -> None:
         state.change(trial, Phase.RUNNING, f"attempt {trial.attempt} has room")
         state.commands.append(Start(trial.number, trial.attempt, share))
     state.running[trial] = process
+
+
+def _move_if_stranded(state: State, blocked: TrialState) -> bool:
+    """Store a parked trial whose devices are taken, if it could start on others."""
+    process = blocked.process
+    movable = process is not None and process.waiting and process.storable and not process.unwanted
+    if process and movable and state.ledger.find(blocked.request) is not None:
+        state.evict(blocked, process, "stored, to go on elsewhere")
+        return True
+    return False
 
 
 def _reclaim_for(state: State, blocked: TrialState) -> bool:
@@ -92,7 +108,9 @@ def _break_deadlock(state: State, blocked: TrialState, reason: str) -> None:
         state.commands.append(Unpaused(paused[0].number))
         paused[0].goal = Goal.RUN
         state.rest(paused[0], "resumed to break a deadlock")
-    elif not (state.draining or yielding.restart_for(state, blocked, holders)):
+    elif not (
+        state.draining or yielding.restart_for(state, blocked, holders) or state.ledger.withheld()
+    ):
         way_out = "Ask for a smaller share, or call tuneyard.init(wait_for_memory=False)."
         text = f"waits for other programs to free memory. It {reason}. {way_out}"
         state.commands.append(Warned(blocked.number, "occupied", text))

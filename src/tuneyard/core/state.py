@@ -1,9 +1,11 @@
 """The core's books, and the few changes to them that all of its decisions are made of."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuneyard.core.admission import Admission, Rank
 from tuneyard.core.commands import Changed, Command, Dismiss, Order
+from tuneyard.core.events import Recall
 from tuneyard.core.ledger import Ledger
 from tuneyard.core.lifecycle import Claim, Goal, Phase, Process, TrialState
 from tuneyard.core.parking import Parking
@@ -35,6 +37,8 @@ class State:
         """Trials that the next decision must look at."""
         self.stirred = False
         """Whether admission could come out otherwise than it last did."""
+        self.recalls: dict[str, Recall] = {}
+        self.starved = False
         self.draining = False
         self.commands: list[Command] = []
 
@@ -49,6 +53,13 @@ class State:
     def is_still(self) -> bool:
         """Whether no process is doing anything, so that no event is on its way."""
         return not self.running and self.parking.is_still()
+
+    def engine_may_help(self, fits: Callable[[], object]) -> bool:
+        """Whether something that is blocked could still be given more by the engine."""
+        if self.starved or not (withheld := self.ledger.withheld()):
+            return False
+        with self.ledger.supposing(released=withheld):
+            return bool(fits())
 
     def revisit_waiting(self) -> None:
         """Have another look at those that may be waiting for room in `paused_memory`."""
@@ -95,10 +106,17 @@ class State:
         process.waiting, process.busy = False, True
         self.commands.append(order)
 
-    def dismiss(self, trial: TrialState, process: Process, reason: str) -> None:
+    def dismiss(
+        self, trial: TrialState, process: Process, reason: str, at_once: bool = False
+    ) -> None:
         self.change(trial, Phase.LEAVING, reason)
         self.commands.append(
-            Dismiss(trial.number, trial.attempt, process.waiting, process.suspended)
+            Dismiss(
+                trial.number,
+                trial.attempt,
+                process.waiting and not process.mid_step,
+                at_once or process.suspended,
+            )
         )
         process.waiting, process.dismissed = False, True
 

@@ -9,10 +9,19 @@ from tuneyard.core.events import Claimed, Released
 from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
 from tuneyard.driver.helpers import Helpers, assignment_for, refusal
-from tuneyard.driver.orders import BUSY_GRACE
+from tuneyard.driver.orders import BUSY_GRACE, UNWIND_GRACE
+from tuneyard.engines.base import Cede
 from tuneyard.node.messages import Gone, Tell
 from tuneyard.store.trial import Failure, Trial
-from tuneyard.worker.messages import Answer, AsWorker, ForDriver, Mail, WorkerGone, WorkersWanted
+from tuneyard.worker.messages import (
+    Answer,
+    AsWorker,
+    ForDriver,
+    Mail,
+    WorkerGone,
+    WorkerReported,
+    WorkersWanted,
+)
 
 
 class Crew:
@@ -25,6 +34,7 @@ class Crew:
         self._wanted = wanted
         self._ranks: dict[int, int] = {}
         self._by_rank: list[int] = []
+        self._in_report: set[int] = set()
         self._ending = False
         self._claim = helpers.new_claim(self)
 
@@ -33,6 +43,9 @@ class Crew:
         self._helpers.tell(Claimed(self._claim, Purpose.WORKERS, requests, self.owner))
 
     def placed(self, shares: list[Share]) -> None:
+        if self._wanted.folder is None:
+            self._helpers.outbox += [Cede(self._claim, shares), Tell(*self.owner, Answer())]
+            return
         trial, checkpoint = self._trial, self._trial.checkpoint
         sizes, seen = Counter(share.node for share in shares), Counter[str]()
         for rank, (demand, share) in enumerate(zip(self._wanted.demands, shares, strict=True)):
@@ -58,16 +71,21 @@ class Crew:
         )
 
     def deliver(self, mail: Mail) -> None:
+        self._in_report.discard(mail.rank)
         self._helpers.outbox.append(Tell(self._by_rank[mail.rank], 0, mail))
 
     def heard(self, helper: int, message: ForDriver) -> None:
-        if isinstance(message, Mail) and not self._ending:
+        if isinstance(message, Mail):
+            if isinstance(message.body, WorkerReported):
+                self._in_report.add(message.rank)
             self._helpers.outbox.append(Tell(*self.owner, message))
 
     def gone(self, gone: Gone) -> None:
         rank = self._ranks.pop(gone.trial)
+        if gone.outcome is Outcome.LOST and not self._ending:
+            self._helpers.lose(self.owner, gone.failure)
         failure = None
-        if gone.outcome is not Outcome.RETURNED:
+        if gone.outcome is Outcome.RAISED or not (self._ending or gone.outcome is Outcome.RETURNED):
             failure = gone.failure or Failure("The worker was ended.")
         self.heard(gone.trial, Mail(rank, WorkerGone(failure)))
         self._release_if_done()
@@ -75,12 +93,16 @@ class Crew:
     def end(self) -> None:
         if not self._ending:
             self._ending = True
-            for helper in self._ranks:
-                self._helpers.dismiss(helper, BUSY_GRACE)
+            for helper, rank in self._ranks.items():
+                self._helpers.dismiss(
+                    helper, UNWIND_GRACE if rank in self._in_report else BUSY_GRACE
+                )
             self._release_if_done()
 
     def _release_if_done(self) -> None:
         if self._ending and not self._ranks:
             self.answer = self.answer or Answer()
             self._helpers.claims.pop(self._claim, None)
+            if self._wanted.folder is None:
+                self._helpers.outbox.append(Cede(self._claim, []))
             self._helpers.tell(Released(self._claim))

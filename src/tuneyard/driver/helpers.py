@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tuneyard.common.notices import Notices
 from tuneyard.core.commands import Placed, Refused
 from tuneyard.core.events import Event
 from tuneyard.core.resources import Share
+from tuneyard.engines.base import Cede
 from tuneyard.node.messages import Gone, Launch, Tell, ToAgent
 from tuneyard.store.trial import Failure, Progress
 from tuneyard.worker.messages import (
@@ -41,10 +43,13 @@ class Claimant(Protocol):
 @dataclass
 class Helpers:
     tell: Callable[[Event], None]
-    outbox: list[ToAgent] = field(default_factory=list)
+    notices: Notices = field(default_factory=Notices)
+    outbox: list[ToAgent | Cede] = field(default_factory=list)
     claims: dict[int, Claimant] = field(default_factory=dict)
     alive: dict[int, tuple[Claimant, Asker | None]] = field(default_factory=dict)
     """Each process, with the attempt that it cannot outlive."""
+    lost: dict[Asker, Failure | None] = field(default_factory=dict)
+    """Attempts whose end is no failure of theirs, since a node below them has gone."""
     _numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     def new_claim(self, claimant: Claimant) -> int:
@@ -68,6 +73,10 @@ class Helpers:
 
     def dismiss(self, helper: int, grace: float) -> None:
         self.outbox.append(Tell(helper, 0, Leave(), grace))
+
+    def lose(self, attempt: Asker, cause: Failure | None) -> None:
+        self.lost[attempt] = cause
+        self.outbox.append(Tell(*attempt, Leave(), 0))
 
     def is_anything_below(self, attempt: Asker) -> bool:
         return any(owner == attempt for _, owner in self.alive.values())

@@ -5,11 +5,11 @@ from tuneyard.common.plain import plain
 from tuneyard.core.events import Exited, Measured, Occupied, Reported
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.driver.registry import Registry
+from tuneyard.engines.base import Capacity, FromEngine
 from tuneyard.node.messages import (
     About,
     Examined,
     Foreign,
-    FromAgent,
     Gone,
     Heard,
     Notice,
@@ -29,7 +29,7 @@ from tuneyard.worker.messages import (
 )
 
 
-def hear(registry: Registry, message: FromAgent) -> None:
+def hear(registry: Registry, message: FromEngine) -> None:
     trials = registry.experiment.trials
     match message:
         case About() if message.trial < 0:
@@ -56,6 +56,8 @@ def hear(registry: Registry, message: FromAgent) -> None:
         case Foreign():
             registry.tell(Occupied(message.share))
             registry.tell_all(registry.shares.reconsider_waiting())
+        case Capacity():
+            registry.tell(message.event)
         case Notice():
             registry.notices.tell(message.text, message.text)
     registry.grant_wishes()
@@ -74,9 +76,13 @@ def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str,
     if not report.last:
         current = trial.resume_point is not None and trial.resume_point.progress.step == step
         saved = current and report.can_resume
+        kept = (
+            trial.resume_point.progress.seconds if trial.resume_point and report.can_resume else 0
+        )
+        at_risk = report.progress.seconds - kept
         # A checkpoint that it cannot load is no better for being written again.
         can_save = report.can_save and (saved or not current)
-        registry.tell(Reported(trial.number, trial.attempt, saved, can_save))
+        registry.tell(Reported(trial.number, trial.attempt, saved, can_save, at_risk))
     if metrics is not None:
         _judge(registry, trial, step, metrics)
         if peaks:
@@ -118,6 +124,9 @@ def _returned(registry: Registry, trial: Trial) -> None:
 
 
 def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
+    lost = registry.nesting.helpers.lost
+    if (attempt := (gone.trial, gone.attempt)) in lost:
+        gone = Gone(*attempt, Outcome.LOST, lost.pop(attempt))
     outcome = gone.outcome
     registry.disk.release(trial)
     if outcome is not Outcome.RETURNED:
@@ -127,7 +136,7 @@ def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
         registry.advisors.others_changed()
         registry.tell_all(registry.shares.edited(trial))
     elif outcome is Outcome.LOST and gone.failure:
-        registry.notices.tell("lost", f"{trial} restarts. {gone.failure.summary}")
+        registry.notices.tell(gone.failure.summary, f"{trial} restarts. {gone.failure.summary}")
     elif outcome in (Outcome.RETURNED, Outcome.DISMISSED):
         _learn(registry, trial, gone.peaks)
     registry.tell(Exited(trial.number, gone.attempt, outcome), gone.failure)

@@ -10,13 +10,13 @@ from pathlib import Path
 from tuneyard.common.errors import StorageError, TuneError
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
-from tuneyard.core.events import Granted
 from tuneyard.core.machine import Core
 from tuneyard.driver import standing
 from tuneyard.driver.loop import Driver
 from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
+from tuneyard.driver.supply import equip
 from tuneyard.engines.base import Engine
 from tuneyard.store.experiment import Experiment
 from tuneyard.store.trial import Trial
@@ -42,8 +42,8 @@ def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> lis
             stale.unlink(missing_ok=True)
         interrupts = stack.enter_context(Interrupts())
         registry = Registry(plan, experiment, core, notices)
-        engine.start(program)
         stack.callback(engine.close)
+        engine.start(program)
         how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
         try:
             Driver(registry, engine).run(
@@ -75,8 +75,7 @@ def _core(plan: Plan, engine: Engine) -> Core:
     core = Core(plan.rules)
     for share in standing.shares():
         engine.set_aside(share)
-    for grant in engine.grants():
-        core.handle(Granted(grant))
+    equip(core, engine)
     if not callable(plan.resources) and (why := core.ledger.why_never(as_request(plan.resources))):
         raise TuneError(never_runs(f"A trial of {plan.trainable_name}", why).summary)
     return core

@@ -6,9 +6,12 @@ So nothing is acknowledged, and no attempt starts, that a crash could make the j
 
 import math
 import time
+from itertools import takewhile
 
 from tuneyard.core.commands import Dismiss, Start
+from tuneyard.core.demand import MAX_NEEDS
 from tuneyard.core.events import Draining
+from tuneyard.core.resources import Request
 from tuneyard.driver import standing
 from tuneyard.driver.desk import Desk
 from tuneyard.driver.factory import TrialFactory
@@ -17,8 +20,9 @@ from tuneyard.driver.orders import for_agent
 from tuneyard.driver.plan import Revival
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
-from tuneyard.engines.base import Engine
-from tuneyard.node.messages import About, FromAgent, Tell
+from tuneyard.driver.supply import Supply
+from tuneyard.engines.base import Capacity, Engine, FromEngine
+from tuneyard.node.messages import About, Tell
 from tuneyard.store.trial import Ending, Trial
 from tuneyard.worker.messages import DiskGranted, Leave
 
@@ -40,7 +44,9 @@ class Driver:
         experiment = self._experiment = registry.experiment
         self._helpers = registry.nesting.helpers
         self._desk = Desk(str(experiment.folder), registry.nesting, self._pump)
-        self._unheard: list[FromAgent] = []
+        self._supply = Supply(engine, self._core)
+        self._searcher_is_silent = False
+        self._unheard: list[FromEngine] = []
         self._factory = TrialFactory(
             registry.plan, experiment.folder, registry.prefix, experiment.trials
         )
@@ -85,7 +91,7 @@ class Driver:
         finally:
             registry.reporter.close()
 
-    def _poll(self, timeout: float) -> list[FromAgent]:
+    def _poll(self, timeout: float) -> list[FromEngine]:
         unheard, self._unheard = self._unheard, []
         return unheard + self._engine.poll(0 if unheard else timeout)
 
@@ -93,14 +99,18 @@ class Driver:
         """Attend to services alone, outside a turn, and say whether any may still come or go."""
         nesting = self._registry.nesting
         self._desk.attend()
+        if self._supply.is_due():
+            self._registry.tell_all(self._supply.balance([]))
         self._registry.place_claims()
-        self._dispatch_helpers()
+        self._supply.dispatch(self._helpers)
         for message in self._engine.poll(_TICK / 10):
             if isinstance(message, About) and nesting.is_service(message.trial):
                 nesting.hear_helper(message)
+            elif isinstance(message, Capacity):
+                self._registry.tell(message.event)
             else:
                 self._unheard.append(message)
-        return not self._core.has_pending_service()
+        return not self._core.has_hopeless_service()
 
     def _kill_all(self) -> None:
         for number, state in self._core.trials.items():
@@ -110,7 +120,7 @@ class Driver:
             if owner:
                 self._helpers.dismiss(helper, 0)
 
-    def _turn(self, heard: list[FromAgent], interrupts: Interrupts) -> bool:
+    def _turn(self, heard: list[FromEngine], interrupts: Interrupts) -> bool:
         """Return whether there is more to do."""
         registry = self._registry
         self._advisors.turn += 1
@@ -126,6 +136,9 @@ class Driver:
             self._stopped = True
             self._end_all(Ending.CONDITION)
         self._fill()
+        if self._supply.is_due():
+            registry.tell_all(self._supply.balance(self._upcoming()))
+            self._fill()
         self._may_write = registry.disk.grant()
         self._relieve_stall()
         self._advisors.announce("on_step_end")
@@ -153,16 +166,42 @@ class Driver:
         if self._stopped or self._control.spent or self._core.draining:
             return False
         suggestion = self._advisors.suggest(self._factory.next_id(), not self._core.trials)
+        self._searcher_is_silent = suggestion is None
         if suggestion is not None:
             self._registry.add(self._factory.make(suggestion))
         self._registry.decide()
         return suggestion is not None
 
+    def _upcoming(self) -> list[Request]:
+        """The trials that would be made if there were room."""
+        registry, count = self._registry, self._registry.plan.trial_count
+        if self._stopped or self._control.spent:
+            return []
+        # Room for one, or a searcher that had nothing to suggest would never be asked again.
+        left = (
+            1
+            if self._searcher_is_silent
+            else MAX_NEEDS
+            if count is None
+            else count - len(self._experiment.trials)
+        )
+        live = len(self._core.trials)
+        fitting = takewhile(
+            lambda more: registry.disk.has_room(live + more), range(min(left, MAX_NEEDS))
+        )
+        return [registry.shares.next_request()] * len(list(fitting))
+
     def _is_stalled(self) -> bool:
         core, waiting = self._core, self._registry.disk.waiting
         if core.draining or not core.trials:
             return False
-        return len(waiting) >= core.count_active() if waiting else core.idle
+        if waiting:
+            return len(waiting) >= core.count_active()
+        return core.idle and not (self._engine.elastic and self._awaits_room())
+
+    def _awaits_room(self) -> bool:
+        """Whether a new trial is only waiting for the engine."""
+        return not self._searcher_is_silent and bool(self._core.balance(self._upcoming()[:1])[0])
 
     def _relieve_stall(self) -> None:
         """When nothing will happen by itself, ask the scheduler first, and give up work last."""
@@ -217,12 +256,6 @@ class Driver:
             self._engine.send(for_agent(order, trial))
             if isinstance(order, Dismiss):
                 self._registry.nesting.end_workers((order.trial, order.attempt))
-        self._dispatch_helpers()
+        self._supply.dispatch(self._helpers)
         for trial in self._may_write:
             self._engine.send(Tell(trial.number, trial.attempt, DiskGranted()))
-
-    def _dispatch_helpers(self) -> None:
-        """Nothing here acknowledges a result, so it need not wait for a commit."""
-        outbox, self._helpers.outbox = self._helpers.outbox, []
-        for message in outbox:
-            self._engine.send(message)

@@ -9,7 +9,7 @@ from tuneyard.core.events import Event
 from tuneyard.core.machine import Core
 from tuneyard.driver.crew import Crew
 from tuneyard.driver.helpers import Asker, Helpers
-from tuneyard.driver.services import Services
+from tuneyard.driver.services import Service, Services
 from tuneyard.node.messages import FromAgent, Gone, Heard, Tell
 from tuneyard.store.trial import Trial
 from tuneyard.worker.messages import Answer, Disband, Mail, ServiceWanted, WorkersWanted
@@ -21,11 +21,12 @@ class Nesting:
         core: Core,
         tell: Callable[[Event], None],
         folder: Path,
+        run: str,
         shared: Callable[[ServiceWanted], Answer | None],
     ) -> None:
         """`shared` looks among the services that outlast the experiment."""
         self.helpers = Helpers(tell)
-        self.services = Services(self.helpers, folder)
+        self.services = Services(self.helpers, folder, run)
         self._core = core
         self._crews: dict[Asker, Crew] = {}
         self._held: defaultdict[Asker, list[Tell]] = defaultdict(list)
@@ -64,7 +65,14 @@ class Nesting:
                 return self._exits.pop(owner, None)
         return None
 
-    def obey(self, command: commands.Placed | commands.Refused | commands.Answer) -> None:
+    def obey(
+        self, command: commands.Placed | commands.Refused | commands.Displaced | commands.Answer
+    ) -> None:
+        if isinstance(command, commands.Displaced):
+            service = self.helpers.claims[command.claim]
+            assert isinstance(service, Service)
+            service.displace()
+            return
         if not isinstance(command, commands.Answer):
             self.helpers.obey(command)
             return

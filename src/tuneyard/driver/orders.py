@@ -3,7 +3,7 @@
 from tuneyard.common import pickling
 from tuneyard.core import commands
 from tuneyard.core.resources import Share
-from tuneyard.node.messages import Examine, Launch, Reshare, Tell, ToAgent
+from tuneyard.node.messages import Examine, Launch, Reshare, Tell, Thaw, ToAgent
 from tuneyard.store.trial import Progress, Trial
 from tuneyard.worker.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow, TakeShare
 
@@ -21,7 +21,7 @@ def for_agent(order: commands.Order, trial: Trial) -> ToAgent:
             return Tell(*whom, GoOn(_checkpoint(trial), order.checkpoint_wanted))
         case commands.Start():
             return Launch(*whom, order.share, _assignment(trial, order.share))
-        case commands.Dismiss(suspended=True):
+        case commands.Dismiss(at_once=True):
             return Tell(*whom, Leave(), 0)
         case commands.Dismiss():
             return Tell(*whom, Leave(), UNWIND_GRACE if order.waiting else BUSY_GRACE)
@@ -33,6 +33,10 @@ def for_agent(order: commands.Order, trial: Trial) -> ToAgent:
             return Reshare(*whom, order.share, _take(trial, order.share))
         case commands.Measure():
             return Examine(*whom, "measure")
+        case commands.Freeze():
+            return Examine(*whom, "freeze")
+        case commands.Thaw():
+            return Thaw(*whom)
         case commands.Suspend():
             return Examine(*whom, "suspend")
         case commands.Restore():

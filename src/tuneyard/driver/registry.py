@@ -1,5 +1,6 @@
 """Keeping the trials in step with the core: what it is told, and what follows from its answers."""
 
+import os
 from collections.abc import Iterable
 
 from tuneyard.common.notices import Notices
@@ -8,6 +9,7 @@ from tuneyard.core.commands import (
     Answer,
     Changed,
     Command,
+    Displaced,
     Order,
     Placed,
     Refused,
@@ -54,7 +56,7 @@ class Registry:
         self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
         self.prefix = experiment.journal.meta()["prefix"].decode()
         folder = experiment.folder / f"services_{self.prefix}"
-        self.nesting = Nesting(core, self.tell, folder, standing.look_up)
+        self.nesting = Nesting(core, self.tell, folder, os.urandom(4).hex(), standing.look_up)
         self.watch = MetricWatch(plan, experiment.trials, notices)
         self._tally = Tally(
             experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage
@@ -152,7 +154,7 @@ class Registry:
 
     def _apply(self, commands: list[Command], failure: Failure | None = None) -> None:
         for command in commands:
-            if isinstance(command, Placed | Refused | Answer):
+            if isinstance(command, Placed | Refused | Displaced | Answer):
                 self.nesting.obey(command)
                 continue
             trial = self.experiment.trials[command.trial]

@@ -1,14 +1,33 @@
 """Where this process runs its experiments."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from tuneyard.common.errors import check_count, check_number
 from tuneyard.engines.base import Engine
 from tuneyard.engines.local import LocalEngine
 
-_make_engine: Callable[[], Engine] = LocalEngine
+
+@dataclass(frozen=True)
+class _Choice:
+    engine: Any = None
+    capacity: tuple[Any, ...] = ()
+    options: dict[str, Any] = field(
+        default_factory=lambda: {"preload": True, "wait_for_memory": True}
+    )
+
+
+_choice = _Choice()
+_default_engine: Any = None
+
+
+def set_default_engine(engine: Any) -> None:
+    """For the command line. It holds unless the program names an engine itself."""
+    global _default_engine
+    _default_engine = engine
 
 
 def init(
@@ -17,32 +36,78 @@ def init(
     num_gpus: int | None = None,
     memory: int | None = None,
     resources: Mapping[str, float] | None = None,
-    engine: str = "local",
+    engine: str | None = None,
+    address: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
     preload: bool = True,
     wait_for_memory: bool = True,
 ) -> None:
-    """Set the capacity for later experiments. What is left out is detected; calling is optional.
+    """Say where later experiments run. What is left out is detected; calling is optional.
 
-    `memory` is in bytes, and `resources` declares custom ones. With `preload=False`, every trial
-    imports its libraries itself, as a new interpreter would. With `wait_for_memory=False`, memory
-    that other programs hold counts as free.
+    The engine is "local", or "ray" if the program has called `ray.init`. `memory` is in bytes, and
+    `resources` declares custom ones. With `preload=False`, every trial imports its libraries
+    itself. With `wait_for_memory=False`, memory that other programs hold counts as free.
     """
-    global _make_engine
-    if engine != "local":
-        raise ValueError(f'The only engine is "local", not {engine!r}.')
-    if num_gpus is not None:
-        check_count("num_gpus", num_gpus, 0)
-    for name in {"cpu", "gpu", "memory"} & set(map(str.lower, resources or ())):
+    global _choice
+    if engine not in (None, "local", "ray"):
+        raise ValueError(f'engine must be "local" or "ray", not {engine!r}.')
+    if engine != "ray" and (address or runtime_env):
+        raise ValueError('address and runtime_env are for engine="ray".')
+    _check_capacity(num_cpus, num_gpus, memory, resources or {})
+    capacity = num_cpus, num_gpus, memory, dict(resources or {})
+    declared = capacity != (None, None, None, {})
+    if engine == "ray":
+        ours = {
+            "num_cpus": num_cpus,
+            "num_gpus": num_gpus,
+            "_memory": memory,
+            "resources": resources,
+        }
+        _connect_ray({**ours, "address": address, "runtime_env": runtime_env})
+    options = {"preload": preload, "wait_for_memory": wait_for_memory}
+    _choice = _Choice(engine, capacity if declared else (), options)
+
+
+def make_engine() -> Engine:
+    ray = sys.modules.get("ray")
+    started_ray = hasattr(ray, "ObjectRef") and ray is not None and ray.is_initialized()
+    engine = (
+        _choice.engine
+        or _default_engine
+        or ("ray" if started_ray and not _choice.capacity else "local")
+    )
+    if engine == "ray":
+        _connect_ray({})
+        from tuneyard.engines.ray.engine import RayEngine
+
+        return RayEngine(**_choice.options)
+    return LocalEngine(*_choice.capacity, **_choice.options)
+
+
+def _check_capacity(cpus: Any, gpus: Any, memory: Any, resources: Mapping[str, float]) -> None:
+    if gpus is not None:
+        check_count("num_gpus", gpus, 0)
+    for name in {"cpu", "gpu", "memory"} & set(map(str.lower, resources)):
         raise ValueError(f"Declare {name} with its own argument, not in resources.")
-    for name, amount in {"num_cpus": num_cpus, "memory": memory, **(resources or {})}.items():
+    for name, amount in {"num_cpus": cpus, "memory": memory, **resources}.items():
         if amount is not None and amount != 0:
             check_number(name, amount, above=0)
             if math.isinf(amount):
                 raise ValueError(f"{name} must be finite.")
-    _make_engine = partial(
-        LocalEngine, num_cpus, num_gpus, memory, dict(resources or {}), preload, wait_for_memory
-    )
 
 
-def make_engine() -> Engine:
-    return _make_engine()
+def _connect_ray(options: dict[str, Any]) -> None:
+    from tuneyard.engines.ray import version
+
+    version.check()
+    import ray
+
+    given = {name: value for name, value in options.items() if value is not None}
+    if str(given.get("address")).startswith("ray://") or ray.util.client.ray.is_connected():
+        raise ValueError(
+            "Ray Client is not supported. Run the driver on a node, as `ray job submit` does."
+        )
+    if not ray.is_initialized():
+        ray.init(**given)
+    elif given.keys() - {"address"}:
+        raise ValueError(f"Ray is already running, so give {sorted(given)} to ray.init() instead.")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,10 +13,10 @@ import msgspec
 from tuneyard.common.errors import ServiceError, TuneError
 from tuneyard.common.text import file_name
 from tuneyard.core.events import Claimed, Released
-from tuneyard.core.lifecycle import Purpose
+from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
 from tuneyard.driver.helpers import Asker, Helpers, assignment_for, refusal
-from tuneyard.driver.orders import UNWIND_GRACE
+from tuneyard.driver.orders import BUSY_GRACE
 from tuneyard.node.messages import Gone
 from tuneyard.store.trial import Failure
 from tuneyard.worker.messages import (
@@ -24,6 +25,7 @@ from tuneyard.worker.messages import (
     AsService,
     Demand,
     ForDriver,
+    Remark,
     ServiceWanted,
     Serving,
 )
@@ -34,6 +36,9 @@ Reply = Callable[[Answer], None]
 _RECORD_FILE = "service.json"
 _MAX_QUICK_DEATHS = 3
 _QUICK = 60.0
+_SAVING_GRACE = 8.0
+"""With the trials' own, it is within the 30 s that batch systems tend to leave after TERM."""
+_WAY_OUT = 'Ask for less. Beside "auto" shares, make it in the setup() of a callback.'
 
 
 class _Record(msgspec.Struct):
@@ -45,9 +50,12 @@ class _Record(msgspec.Struct):
 
 
 class Services:
-    def __init__(self, helpers: Helpers, folder: Path) -> None:
+    def __init__(self, helpers: Helpers, folder: Path, run: str) -> None:
+        """`run` tells these instances from those of another run."""
         self._helpers = helpers
         self._folder = folder
+        self._run = run
+        self._made: Counter[tuple[str, int | None]] = Counter()
         self.known: dict[tuple[str, int | None], Service] = {}
 
     def ask(self, wanted: ServiceWanted, asker: Asker | None, reply: Reply) -> bool:
@@ -79,8 +87,13 @@ class Services:
             raise ServiceError(service.epitaph)
         if service is None or service.epitaph:
             record = None if service else _read(folder)
-            if record is None and wanted.payload:
-                record = _create(folder, wanted)
+            # Whoever names the class brings it anew, since the script may have been mended.
+            if wanted.payload:
+                self._made[key] += 1
+                instance = record.instance if record else f"{self._run}-{digest}-{self._made[key]}"
+                record = _create(folder, wanted, instance)
+            elif wanted.kind:
+                record = None
             service = Service(self._helpers, wanted.name, record, folder, owner) if record else None
         if wanted.instance and not (service and service.record.instance == wanted.instance):
             raise ServiceError(f"The service {wanted.name!r} has ended.")
@@ -105,7 +118,7 @@ class Service:
         self._folder = folder
         self._claim: int | None = None
         self._process: int | None = None
-        self._saves = False
+        self._saves = self._displaced = False
         self._deaths: list[float] = []
         self._waiting: list[Reply] = []
 
@@ -130,10 +143,12 @@ class Service:
 
     def refused(self, reason: str) -> None:
         self._claim = None
-        self._bury(f"The service {self._name!r} can never run: {reason}. Ask for less.")
+        self._bury(f"The service {self._name!r} can never run: {reason}. {_WAY_OUT}")
 
     def heard(self, helper: int, message: ForDriver) -> None:
-        if isinstance(message, Serving) and not self.epitaph:
+        if isinstance(message, Remark):
+            self._tell("remark", message.text)
+        elif isinstance(message, Serving) and not self.epitaph:
             self.address, self._saves = message.address, message.saves
             if message.saves:
                 _write(self._folder, self.record)
@@ -144,13 +159,31 @@ class Service:
         failure = gone.failure or Failure("Its process exited.")
         now = time.monotonic()
         self._deaths = [death for death in self._deaths if now - death < _QUICK] + [now]
-        if self._saves and was_up and not self.epitaph and len(self._deaths) <= _MAX_QUICK_DEATHS:
+        if gone.outcome is Outcome.LOST and self.owner:
+            self._helpers.lose(self.owner, gone.failure)
+        moves = self._displaced or gone.outcome is Outcome.LOST
+        if moves and (self._saves or not was_up) and not (self.epitaph or self.owner):
+            self._move()
+            return
+        if (
+            self._saves
+            and was_up
+            and not moves
+            and not self.epitaph
+            and len(self._deaths) <= _MAX_QUICK_DEATHS
+        ):
             assert self.share is not None
+            self._tell("died", f"has died, and starts again from its last save. {failure.summary}")
             self.placed([self.share])
             return
         if not was_up:
             self._answer(Answer(failure=failure))
         self._bury(f"The service {self._name!r} has died. {failure.summary}")
+
+    def displace(self) -> None:
+        if self._process is not None:
+            self._displaced = True
+            self._helpers.dismiss(self._process, BUSY_GRACE)
 
     def end(self) -> None:
         if self._process is None:
@@ -158,16 +191,29 @@ class Service:
         elif not self.epitaph:
             self.epitaph = f"The service {self._name!r} has ended."
             self._helpers.dismiss(
-                self._process, UNWIND_GRACE if self._saves and self.address else 0
+                self._process, _SAVING_GRACE if self._saves and self.address else 0
             )
 
     def _bury(self, epitaph: str) -> None:
         self.epitaph = self.epitaph or epitaph
         self._answer(refusal(ServiceError(self.epitaph)))
+        self._release()
+
+    def _move(self) -> None:
+        """Give up the share. It starts again, wherever there is room, when someone next calls."""
+        self._displaced = False
+        self._deaths.pop()
+        self._release()
+        self._answer(Answer(Address(self.record.instance, "", "")))
+
+    def _release(self) -> None:
         claim, self._claim, self.share = self._claim, None, None
         if claim:
             del self._helpers.claims[claim]
             self._helpers.tell(Released(claim))
+
+    def _tell(self, topic: str, text: str) -> None:
+        self._helpers.notices.tell(f"{self._name} {topic}", f"The service {self._name!r} {text}")
 
     def _answer(self, answer: Answer) -> None:
         while self._waiting:
@@ -183,7 +229,7 @@ def _check_clash(wanted: ServiceWanted, record: _Record) -> None:
         )
 
 
-def _create(folder: Path, wanted: ServiceWanted) -> _Record:
+def _create(folder: Path, wanted: ServiceWanted, instance: str) -> _Record:
     assert wanted.kind
     assert wanted.demand
     assert wanted.payload
@@ -192,7 +238,7 @@ def _create(folder: Path, wanted: ServiceWanted) -> _Record:
         shutil.move(wanted.payload, folder / SPEC_FILE)
     except OSError as error:
         raise ServiceError(f"Cannot store the service {wanted.name!r}: {error}.") from error
-    return _Record(os.urandom(8).hex(), wanted.kind, wanted.demand)
+    return _Record(instance, wanted.kind, wanted.demand)
 
 
 def _write(folder: Path, record: _Record) -> None:

@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuneyard.core import commands
-from tuneyard.core.events import Event, Granted, Occupied
+from tuneyard.core.events import Event, Occupied
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import Share
 from tuneyard.core.state import Rules
 from tuneyard.driver import runtime
 from tuneyard.driver.desk import Desk
 from tuneyard.driver.nesting import Nesting
+from tuneyard.driver.supply import Supply, equip
+from tuneyard.engines.base import Capacity, Engine
 from tuneyard.node.messages import About, Foreign
 from tuneyard.worker import service
 from tuneyard.worker.messages import Answer, ServiceWanted
@@ -73,12 +75,18 @@ class _Standing:
         self._pid = os.getpid()
         self._engine = runtime.make_engine()
         self._core = Core(Rules())
-        for grant in self._engine.grants():
-            self._core.handle(Granted(grant))
-        self._folder = tempfile.mkdtemp(prefix="tuneyard-services-")
-        self.nesting = Nesting(self._core, self._tell, Path(self._folder), lambda wanted: None)
+        equip(self._core, self._engine)
+        self._supply = Supply(self._engine, self._core)
+        self._folder = tempfile.mkdtemp(
+            prefix=".tuneyard-services-", dir=_shared_folder(self._engine)
+        )
+        # Always the same run, so that a restored config's handle finds what the script makes again.
+        self.nesting = Nesting(
+            self._core, self._tell, Path(self._folder), "program", lambda wanted: None
+        )
         self.desk = Desk(self._folder, self.nesting)
-        self._engine.start(Program(payload=os.path.join(self._folder, "none"), **launch_setting()))
+        (payload := Path(self._folder, "empty")).touch()
+        self._engine.start(Program(payload=str(payload), **launch_setting()))
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="tuneyard-services", daemon=True)
         self._thread.start()
@@ -97,12 +105,15 @@ class _Standing:
         try:
             while not self._closing.is_set():
                 self.desk.attend()
+                for event in self._supply.balance([]) if self._supply.is_due() else ():
+                    self._tell(event)
                 self._obey(self._core.decide())
-                while self.nesting.helpers.outbox:
-                    self._engine.send(self.nesting.helpers.outbox.pop(0))
+                self._supply.dispatch(self.nesting.helpers)
                 for message in self._engine.poll(_TICK):
                     if isinstance(message, Foreign):
                         self._tell(Occupied(message.share))
+                    elif isinstance(message, Capacity):
+                        self._tell(message.event)
                     elif isinstance(message, About):
                         self.nesting.hear_helper(message)
         finally:
@@ -114,8 +125,13 @@ class _Standing:
 
     def _obey(self, orders: list[commands.Command]) -> None:
         for order in orders:
-            assert isinstance(order, commands.Placed | commands.Refused)
+            assert isinstance(order, commands.Placed | commands.Refused | commands.Displaced)
             self.nesting.obey(order)
+
+
+def _shared_folder(engine: Engine) -> str | None:
+    """There is no storage_path yet. The home is the likeliest to be on every node."""
+    return os.path.expanduser("~") if engine.elastic else None
 
 
 service.in_driver = desk

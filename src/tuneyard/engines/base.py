@@ -1,25 +1,64 @@
 """What the driver asks of an engine."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from tuneyard.core.resources import Grant, Share
+from tuneyard.core.events import Granted, Withheld
+from tuneyard.core.resources import Grant, Need, Share
 from tuneyard.node.messages import FromAgent, ToAgent
 from tuneyard.worker.program import Program
 
 
-class Engine(Protocol):
+class Capacity(NamedTuple):
+    event: Granted | Withheld
+
+
+class Cede(NamedTuple):
+    """Let Ray use these shares for a trial's own workers, or with none, no longer."""
+
+    claim: int
+    shares: Sequence[Share]
+
+
+class Books(NamedTuple):
+    """How an experiment stands."""
+
+    needs: Sequence[Need]
+    spare: Sequence[Share]
+    at_risk: Mapping[int, tuple[Share, float]]
+    """By trial, each running share and the seconds of work that its checkpoint lacks."""
+
+
+FromEngine = FromAgent | Capacity
+
+
+class Engine:
+    elastic = False
+    """Whether it grants piece by piece. Its grants then start out withheld."""
+
     def set_aside(self, share: Share) -> None:
         """Leave out of the grants what this program holds through another engine of this kind."""
 
     def grants(self) -> list[Grant]:
-        """The capacity that is there from the start."""
+        """The nodes that there are, or could be, at the start."""
+        raise NotImplementedError
 
-    def start(self, program: Program) -> None: ...
+    def start(self, program: Program) -> None:
+        raise NotImplementedError
 
-    def send(self, message: ToAgent) -> None: ...
+    def send(self, message: ToAgent) -> None:
+        raise NotImplementedError
 
-    def poll(self, timeout: float) -> list[FromAgent]:
-        """What the agents have said. It may return early, with nothing."""
+    def poll(self, timeout: float) -> list[FromEngine]:
+        """What has happened. It may return early, with nothing."""
+        raise NotImplementedError
 
-    def close(self) -> list[FromAgent]:
-        """End every attempt, wait until they are gone, and say so. Harmless to repeat."""
+    def balance(self, books: Books) -> list[Capacity]:
+        """Ask for what is needed and give back what is spare. The core hears the result at once."""
+        return []
+
+    def cede(self, cession: Cede) -> None:
+        pass
+
+    def close(self) -> None:
+        """End every attempt, and wait until they are gone. Harmless to repeat."""

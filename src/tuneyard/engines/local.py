@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
+from tuneyard.engines.base import Engine, FromEngine
 from tuneyard.node import gpus, hardware
 from tuneyard.node.agent import Agent
-from tuneyard.node.messages import Foreign, FromAgent, ToAgent
+from tuneyard.node.messages import Foreign, ToAgent
 from tuneyard.node.monitor import Machine
 from tuneyard.worker.program import Program
 
@@ -18,7 +19,7 @@ _NODE = "local"
 
 
 @dataclass
-class LocalEngine:
+class LocalEngine(Engine):
     """An amount left as None is detected."""
 
     cpus: float | None = None
@@ -59,8 +60,8 @@ class LocalEngine:
         if self._agent:
             self._agent.handle(message)
 
-    def poll(self, timeout: float) -> list[FromAgent]:
-        heard: list[FromAgent] = []
+    def poll(self, timeout: float) -> list[FromEngine]:
+        heard: list[FromEngine] = []
         for message in self._agent.poll(timeout) if self._agent else ():
             if not isinstance(message, Foreign):
                 heard.append(message)
@@ -68,9 +69,10 @@ class LocalEngine:
                 heard.append(Foreign(self._beyond_aside(message.share)))
         return heard
 
-    def close(self) -> list[FromAgent]:
+    def close(self) -> None:
         agent, self._agent = self._agent, None
-        return agent.close() if agent else []
+        if agent:
+            agent.close()
 
     def _beyond_aside(self, share: Share) -> Share:
         return functools.reduce(Share.beyond, self._aside, share)

@@ -5,13 +5,14 @@ import signal
 import socket
 import time
 from collections import deque
+from typing import Any
 
 from msgspec.structs import replace
 
 from tuneyard.common.channel import Channel
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
-from tuneyard.node import logs, messages
+from tuneyard.node import logs, messages, tree
 from tuneyard.node.attempt import Attempt
 from tuneyard.node.messages import FromAgent, ToAgent
 from tuneyard.node.monitor import Gauge, Machine, Monitor, oom_kills
@@ -36,6 +37,7 @@ _MEASURING_SHARE = 0.05
 class Agent:
     def __init__(self, program: Program, machine: Machine, preload: bool) -> None:
         self._program = program
+        self._machine = machine
         self._switchboard = Switchboard()
         self._templates = Templates(program, preload, self._switchboard, self._forked, self._gone)
         self._monitor = Monitor(machine, program.books_memory)
@@ -53,6 +55,8 @@ class Agent:
             match message:
                 case messages.Tell(message=told, kill_after=grace):
                     self._switchboard.send(attempt.channel, told)
+                    if grace:
+                        self._thaw(attempt)
                     if grace is not None:
                         attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
                         self._next_round = min(self._next_round, attempt.deadline)
@@ -61,8 +65,18 @@ class Agent:
                     self._switchboard.send(attempt.channel, self._with_caps(attempt, told))
                 case messages.Examine(action="measure"):
                     self._measure(attempt)
+                case messages.Examine(action="freeze"):
+                    attempt.frozen = True
+                    self._signal(attempt, signal.SIGSTOP)
+                    self._measure(attempt)
+                case messages.Thaw():
+                    self._thaw(attempt)
                 case messages.Examine(action=action):
                     self._move(attempt, action)
+
+    def wake_on(self, bell: Channel[Any]) -> None:
+        """Have `poll` return when this rings."""
+        self._switchboard.add(bell, bell.receive)
 
     def poll(self, timeout: float) -> list[FromAgent]:
         patience = 0 if self._outbox else _HELPER_POLL if self._suspender.busy else _ROUND
@@ -73,16 +87,12 @@ class Agent:
             self._make_round(now)
         return self._take_outbox()
 
-    def close(self) -> list[FromAgent]:
-        """Kill what still runs. The messages say how each of those attempts ended."""
+    def close(self) -> None:
+        """Kill what still runs."""
         self._templates.close()
         self._suspender.close()
         self._monitor.close()
-        self._outbox += (message for _, message in self._held_back)
-        self._outbox += (attempt.verdict(-signal.SIGKILL) for attempt in self._attempts.values())
-        self._attempts.clear()
         self._switchboard.close()
-        return self._take_outbox()
 
     def _launch(self, launch: messages.Launch) -> None:
         ours, theirs = socket.socketpair()
@@ -96,18 +106,38 @@ class Agent:
         )
         self._attempts[attempt.id] = attempt
         self._switchboard.add(attempt.channel, functools.partial(self._hear, attempt))
-        assignment = replace(assignment, share=self._with_caps(attempt, assignment.share))
+        assignment = replace(
+            assignment,
+            share=self._with_caps(attempt, assignment.share),
+            node=self._machine.name,
+            host=self._machine.host,
+        )
         self._switchboard.send(attempt.channel, assignment)
         self._templates.fork(Fork(attempt.id), launch.share, theirs)
 
     def _with_caps(self, attempt: Attempt, message: TakeShare) -> TakeShare:
-        return replace(message, caps=self._monitor.caps(attempt.gauge))
+        return replace(
+            message, gpus=dict(attempt.gauge.share.gpus), caps=self._monitor.caps(attempt.gauge)
+        )
 
     def _forked(self, attempt_id: AttemptId, pid: int) -> None:
         self._attempts[attempt_id].gauge.pid = pid
+        self._signal(self._attempts[attempt_id], signal.SIGSTOP)
+
+    def _signal(self, attempt: Attempt, number: int) -> None:
+        if attempt.frozen and attempt.gauge.pid:
+            tree.signal_family(attempt.gauge.pid, number)
+
+    def _thaw(self, attempt: Attempt) -> None:
+        if attempt.frozen:
+            self._signal(attempt, signal.SIGCONT)
+            attempt.frozen = False
+            self._hear(attempt)
 
     def _hear(self, attempt: Attempt) -> None:
-        for message in attempt.channel.receive():
+        attempt.unheard += attempt.channel.receive()
+        while attempt.unheard and not attempt.frozen:
+            message = attempt.unheard.pop(0)
             if isinstance(message, Report | Ended) and message.usage:
                 self._monitor.hear(attempt.gauge, message.usage)
             match message:
@@ -131,7 +161,7 @@ class Agent:
 
     def _gone(self, attempt_id: AttemptId, code: int | None) -> None:
         attempt = self._attempts.pop(attempt_id)
-        attempt.gauge.pid = None
+        attempt.gauge.pid, attempt.frozen = None, False
         self._hear(attempt)  # Its last words may still be in the socket.
         self._switchboard.remove(attempt.channel)
         if attempt.gauge.share.gpus:
@@ -159,6 +189,7 @@ class Agent:
         gauge = attempt.gauge
 
         def moved(verdict: Verdict) -> None:
+            self._signal(attempt, signal.SIGSTOP)
             if not verdict.harmless:
                 attempt.broken = f"Could not {action} its GPU memory: {verdict.cause}."
                 attempt.deadline = self._next_round = 0
@@ -170,6 +201,7 @@ class Agent:
             self._examined(attempt, footprint, verdict)
 
         assert attempt.gpu_holder
+        self._signal(attempt, signal.SIGCONT)  # The driver's own threads in it do the work.
         self._suspender.move(action, next(iter(gauge.share.gpus)), attempt.gpu_holder, moved)
 
     def _examined(self, attempt: Attempt, footprint: Footprint, verdict: Verdict) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuneyard.common.channel import Channel
 from tuneyard.core.lifecycle import Outcome
@@ -24,6 +24,9 @@ class Attempt:
     earlier_oom_kills: int
     ended: Ended | None = None
     deadline: float = math.inf
+    frozen: bool = False
+    """Its processes are stopped, and what it has said stays unheard."""
+    unheard: list[FromTrial] = field(default_factory=list)
     resharing: bool = False
     gpu_holder: int | None = None
     broken: str = ""

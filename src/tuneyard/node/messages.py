@@ -38,7 +38,11 @@ class Reshare(About, frozen=True):
 class Examine(About, frozen=True):
     """Find a waiting attempt's footprint, after moving its GPU memory if so asked."""
 
-    action: Literal["measure", "suspend", "restore"]
+    action: Literal["measure", "freeze", "suspend", "restore"]
+
+
+class Thaw(About, frozen=True):
+    pass
 
 
 class Examined(About, frozen=True):
@@ -76,5 +80,5 @@ class Gone(About, frozen=True):
     ran_out_of: str | None = None
 
 
-ToAgent = Launch | Tell | Reshare | Examine
+ToAgent = Launch | Tell | Reshare | Examine | Thaw
 FromAgent = Heard | Examined | Returned | Gone | Foreign | Notice

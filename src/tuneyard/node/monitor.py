@@ -29,6 +29,7 @@ class Machine:
     memory: int
     cards: Mapping[str, str | None]
     """Each device's UUID, if NVML knows it."""
+    host: str = "127.0.0.1"
 
 
 @dataclass(slots=True)

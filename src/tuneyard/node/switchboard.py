@@ -13,7 +13,7 @@ class Switchboard:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 
-    def add(self, channel: Channel[T], on_readable: Callable[[], None]) -> None:
+    def add(self, channel: Channel[T], on_readable: Callable[[], object]) -> None:
         channel.socket.setblocking(False)
         self._selector.register(channel.socket, selectors.EVENT_READ, (channel, on_readable))
 

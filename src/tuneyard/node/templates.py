@@ -69,7 +69,11 @@ class Templates:
         self._on_forked = on_forked
         self._on_gone = on_gone
         self._log = os.path.join(os.path.dirname(program.payload), "agent.log")
-        self._environment = {**os.environ, "TUNE_ORIG_WORKING_DIR": program.launch_folder}
+        self._environment = {
+            **os.environ,
+            **program.environment,
+            "TUNE_ORIG_WORKING_DIR": program.launch_folder,
+        }
         self._libraries = dict.fromkeys(program.libraries)
         self._banned: set[str] = set()
         self._spoilings = 0

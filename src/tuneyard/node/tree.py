@@ -50,6 +50,18 @@ def family(pid: int) -> list[int]:
     return found
 
 
+def signal_family(pid: int, number: int) -> None:
+    """Go round until no new process shows, since one may fork before it is stopped."""
+    done: set[int] = set()
+    while fresh := [member for member in family(pid) if member not in done]:
+        for member in fresh:
+            with contextlib.suppress(PermissionError, ProcessLookupError):
+                os.kill(member, number)
+        done.update(fresh)
+        if number != signal.SIGSTOP:
+            break
+
+
 def uses_cuda(pid: int) -> bool:
     """Whether a process has initialised CUDA. NVML, which is harmless, opens other devices."""
     with contextlib.suppress(OSError):

@@ -21,36 +21,67 @@ from tuneyard.search.domains import (
     uniform,
 )
 from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.tune.compat import modules
+from tuneyard.tune.compat.session import (
+    checkpoint_dir,
+    get_trial_dir,
+    get_trial_id,
+    get_trial_name,
+    get_trial_resources,
+    is_session_enabled,
+    report,
+)
 from tuneyard.tune.trainable import with_parameters, with_resources
-from tuneyard.worker.context import TuneContext, get_checkpoint, get_context, report
+from tuneyard.worker.context import TuneContext, get_checkpoint, get_context
 from tuneyard.worker.trainable import Trainable
 
 if TYPE_CHECKING:
     from tuneyard.policies.callback import Callback
     from tuneyard.policies.stoppers import Stopper
+    from tuneyard.tune.compat.analysis import ExperimentAnalysis
+    from tuneyard.tune.compat.run import create_scheduler, create_searcher, register_trainable, run
+    from tuneyard.tune.compat.settings import SyncConfig
     from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+    from tuneyard.tune.progress_reporter import (
+        CLIReporter,
+        JupyterNotebookReporter,
+        ProgressReporter,
+    )
     from tuneyard.tune.result_grid import Result, ResultGrid
     from tuneyard.tune.tuner import Tuner
 
 __all__ = [
+    "CLIReporter",
     "Callback",
     "Checkpoint",
     "CheckpointConfig",
+    "ExperimentAnalysis",
     "FailureConfig",
+    "JupyterNotebookReporter",
     "PlacementGroupFactory",
+    "ProgressReporter",
     "Result",
     "ResultGrid",
     "RunConfig",
     "Stopper",
+    "SyncConfig",
     "Trainable",
     "TuneConfig",
     "TuneContext",
     "TuneError",
     "Tuner",
+    "checkpoint_dir",
     "choice",
+    "create_scheduler",
+    "create_searcher",
     "get_checkpoint",
     "get_context",
+    "get_trial_dir",
+    "get_trial_id",
+    "get_trial_name",
+    "get_trial_resources",
     "grid_search",
+    "is_session_enabled",
     "lograndint",
     "loguniform",
     "qlograndint",
@@ -60,7 +91,9 @@ __all__ = [
     "quniform",
     "randint",
     "randn",
+    "register_trainable",
     "report",
+    "run",
     "sample_from",
     "uniform",
     "with_parameters",
@@ -68,7 +101,19 @@ __all__ = [
 ]
 
 _CONFIGS = ("CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig")
-_SUBMODULES = ("error", "experiment", "schedulers", "search", "stopper", "utils")
+_SUBMODULES = (
+    "error",
+    "experiment",
+    "schedulers",
+    "search",
+    "stopper",
+    "utils",
+    "logger",
+    "suggest",
+    "integration",
+)
+_OLDER = ("create_scheduler", "create_searcher", "register_trainable", "run")
+_REPORTERS = ("CLIReporter", "JupyterNotebookReporter", "ProgressReporter")
 
 __getattr__ = on_first_use(
     __name__,
@@ -79,6 +124,12 @@ __getattr__ = on_first_use(
         "ResultGrid": "tuneyard.tune.result_grid",
         "Tuner": "tuneyard.tune.tuner",
         **dict.fromkeys(_CONFIGS, "tuneyard.tune.config"),
+        "ExperimentAnalysis": "tuneyard.tune.compat.analysis",
+        "SyncConfig": "tuneyard.tune.compat.settings",
+        **dict.fromkeys(_OLDER, "tuneyard.tune.compat.run"),
+        **dict.fromkeys(_REPORTERS, "tuneyard.tune.progress_reporter"),
         **{name: f"tuneyard.tune.{name}" for name in _SUBMODULES},
     },
+    lambda name: modules.missing(__name__, name, __all__),
 )
+modules.install()

@@ -13,6 +13,8 @@ from tuneyard.policies.stoppers import TimeoutStopper, as_stopper
 from tuneyard.search.searcher import Searcher
 from tuneyard.store.checkpoint import local_path
 from tuneyard.store.trial import Trial
+from tuneyard.tune.compat.settings import adopt
+from tuneyard.tune.progress_reporter import ProgressReporter
 
 
 @dataclass
@@ -122,10 +124,15 @@ class RunConfig(_Settings):
     log_to_file: bool | str | tuple[str, str] = False
     paused_memory: int | str | None = None
     """The most memory that paused processes may hold. By default a tenth of the machine's."""
+    local_dir: str | None = None
+    """An older name for `storage_path`."""
 
     def __post_init__(self) -> None:
-        self.failure_config = self.failure_config or FailureConfig()
-        self.checkpoint_config = self.checkpoint_config or CheckpointConfig()
+        self.failure_config = adopt(self.failure_config, FailureConfig) or FailureConfig()
+        self.checkpoint_config = (
+            adopt(self.checkpoint_config, CheckpointConfig) or CheckpointConfig()
+        )
+        self.storage_path = self.storage_path or self.local_dir
         check_type("name", self.name, str)
         if self.name and (os.path.isabs(self.name) or {".."} & set(self.name.split("/"))):
             raise ValueError(f"name={self.name!r} leads out of storage_path. Set that instead.")
@@ -140,6 +147,7 @@ class RunConfig(_Settings):
             raise TypeError("callbacks must be a list: write callbacks=[...].")
         for callback in self.callbacks or ():
             check_type("Each callback", callback, Callback)
+        check_type("progress_reporter", self.progress_reporter, ProgressReporter)
         log_names(self.log_to_file)
         if self.paused_memory is not None:
             parse_size("paused_memory", self.paused_memory)

@@ -94,7 +94,7 @@ def _check_kind(trainable: Any) -> None:
 
 def _original(trainable: Any) -> Any:
     while isinstance(trainable, functools.partial):
-        trainable = trainable.func
+        trainable = getattr(trainable, "original", trainable.func)
     return trainable
 
 

@@ -21,10 +21,14 @@ from tuneyard.search.variants import BasicVariantGenerator
 from tuneyard.store.retention import Retention
 from tuneyard.tune import trainable as trainables
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, log_names
+from tuneyard.tune.progress_reporter import Reporting
 from tuneyard.worker.trainable import can_save
 
 _CALLER_OF_FIT = 4
 _WITHOUT_OBJECTIVE = (BasicVariantGenerator, FIFOScheduler)
+
+DEFAULT_CALLBACKS: list[type[Callback]] = []
+"""Those that every experiment gets, as under `tuneyard run`."""
 
 _objectives: WeakKeyDictionary[object, tuple[str | None, str | None]] = WeakKeyDictionary()
 
@@ -100,7 +104,7 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
         searcher=searcher,
         scheduler=scheduler,
         stopper=_stopper(tuning, running),
-        callbacks=list(running.callbacks or ()),
+        callbacks=_callbacks(running, metric, mode),
         rules=Rules(
             max_running=_cap(tuning, searcher),
             max_failures=failures.max_failures,
@@ -119,8 +123,20 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
         name_folder=tuning.trial_dirname_creator,
         start_in_trial_folder=bool(chdir),
         logs=log_names(running.log_to_file),
-        verbose=1 if running.verbose is None else running.verbose,
+        verbose=0
+        if running.progress_reporter
+        else 1
+        if running.verbose is None
+        else running.verbose,
     )
+
+
+def _callbacks(running: RunConfig, metric: str | None, mode: str | None) -> list[Callback]:
+    callbacks = list(running.callbacks or ())
+    callbacks += [kind() for kind in DEFAULT_CALLBACKS if kind not in map(type, callbacks)]
+    if running.progress_reporter and running.verbose != 0:
+        callbacks.append(Reporting(running.progress_reporter, metric, mode))
+    return callbacks
 
 
 def _size(name: str, size: int | str | None) -> int | None:
@@ -167,7 +183,6 @@ def _warn_of_ignored(tuning: TuneConfig, running: RunConfig) -> None:
     ignored = {
         "reuse_actors": (tuning.reuse_actors, "every trial gets a new process, and quickly"),
         "sync_config": (running.sync_config, "trials write straight to storage_path"),
-        "progress_reporter": (running.progress_reporter, "use verbose, or a Callback"),
     }
     for option, (value, reason) in ignored.items():
         if value:

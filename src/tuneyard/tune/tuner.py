@@ -15,6 +15,8 @@ from tuneyard.driver.plan import Revival
 from tuneyard.search.space import variables
 from tuneyard.store import experiment
 from tuneyard.store.checkpoint import local_path
+from tuneyard.tune.compat.session import adapt
+from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, RunConfig, TuneConfig, check_keywords
 from tuneyard.tune.result_grid import ResultGrid
 from tuneyard.tune.trainable import check_trainable, name_of
@@ -34,6 +36,7 @@ class Tuner:
         **unknown: Any,
     ) -> None:
         check_keywords("Tuner", unknown, ["param_space", "tune_config", "run_config"])
+        trainable, run_config = adapt(trainable), adopt(run_config, RunConfig)
         check_trainable(trainable)
         check_type("param_space", param_space, dict)
         check_type("tune_config", tune_config, TuneConfig)
@@ -68,14 +71,9 @@ class Tuner:
         `param_space`, if given, may bring new constants for the trials that are yet to be made,
         but must vary the same keys as before. `max_total_size` replaces the stored disk budget.
         """
-        folder = Path(local_path(path, storage_filesystem))
         if resume_errored and restart_errored:
             raise ValueError("Choose one of resume_errored and restart_errored.")
-        if not experiment.exists(folder):
-            raise TuneError(
-                f"{folder} holds no experiment. Give the folder storage_path/name, which has "
-                "journal.db in it; Tuner.can_restore(path) checks for one."
-            )
+        folder = _existing(path, storage_filesystem)
         tuner = cls(trainable, param_space=param_space)
         with experiment.read(folder) as journal:
             meta = journal.meta()
@@ -106,8 +104,7 @@ class Tuner:
             return self._results
         if self._restored is None:
             raise RuntimeError("There are no results yet: call fit(), or use Tuner.restore().")
-        with experiment.read(self._restored[0]) as journal:
-            return ResultGrid(self._restored[0], journal.trials(), *self._settings.objective())
+        return read_results(self._restored[0])
 
     def _new_folder(self) -> Path:
         config = self._settings.run_config
@@ -128,6 +125,23 @@ class Tuner:
             else:
                 break
         return folder
+
+
+def read_results(path: str | os.PathLike[str]) -> ResultGrid:
+    folder = _existing(path)
+    with experiment.read(folder) as journal:
+        settings = _stored_settings(folder, journal.meta()["settings"], None)
+        return ResultGrid(folder, journal.trials(), *settings.objective())
+
+
+def _existing(path: str | os.PathLike[str], filesystem: None = None) -> Path:
+    folder = Path(local_path(path, filesystem))
+    if not experiment.exists(folder):
+        raise TuneError(
+            f"{folder} holds no experiment. Give the folder storage_path/name, which has "
+            "journal.db in it; Tuner.can_restore(path) checks for one."
+        )
+    return folder
 
 
 def _stored_settings(folder: Path, packed: bytes, param_space: Config | None) -> Settings:

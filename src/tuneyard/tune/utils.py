@@ -2,13 +2,29 @@
 
 import os
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from tuneyard.common.errors import check_count
 from tuneyard.core.resources import WHOLE
 from tuneyard.node import gpus, tree
 from tuneyard.worker.session import Session
 
-__all__ = ["wait_for_gpu"]
+__all__ = ["date_str", "flatten_dict", "wait_for_gpu"]
+
+
+def date_str() -> str:
+    return time.strftime("%Y-%m-%d_%H-%M-%S")
+
+
+def flatten_dict(dt: Mapping[str, Any], delimiter: str = "/") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in dt.items():
+        inner = flatten_dict(value, delimiter) if isinstance(value, dict) else None
+        flat |= (
+            {key: value} if inner is None else {f"{key}{delimiter}{k}": v for k, v in inner.items()}
+        )
+    return flat
 
 
 def wait_for_gpu(

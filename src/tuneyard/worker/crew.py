@@ -1,7 +1,9 @@
 """A trial's side of its workers: it gathers their reports, and passes them on as its own."""
 
+import contextlib
 import functools
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -11,6 +13,7 @@ from typing import Any
 
 from tuneyard.common.errors import check_count
 from tuneyard.store.checkpoint import STAGING_PREFIX
+from tuneyard.store.trial import Failure
 from tuneyard.worker.demands import as_demand
 from tuneyard.worker.messages import (
     Answer,
@@ -30,6 +33,7 @@ from tuneyard.worker.session import Session, SizedWriter
 MAX_WORKERS = 1024
 FUNCTION_FILE = "function"
 _SLOW_BARRIER = 30.0
+_PEER_LOST = re.compile(r"by (remote )?peer|Broken pipe|remote process exited|DistNetworkError")
 
 Resources = Mapping[str, Any]
 
@@ -58,7 +62,8 @@ def run_workers(
         try:
             write_payload((fn, args), "the workers' function", Path(folder, FUNCTION_FILE))
             _Crew(session, len(demands)).run(WorkersWanted(demands, folder))
-            return [read_payload(os.path.join(folder, str(rank))) for rank in range(len(demands))]
+            files = (os.path.join(folder, str(rank)) for rank in range(len(demands)))
+            return [read_payload(file) if os.path.exists(file) else None for file in files]
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -75,6 +80,10 @@ def _by_rank(count: int | None, resources: Any) -> Sequence[Resources]:
     return list(resources) if listed else [{"cpu": 1} if resources is None else resources] * count
 
 
+class _WorkerFailedError(Exception):
+    pass
+
+
 class _Crew:
     """The n-th reports of all ranks belong together. Rank 0 waits for others only to save."""
 
@@ -85,6 +94,7 @@ class _Crew:
         self._ready: dict[int, WorkerReady] = {}
         self._counts = [0] * size
         self._waiting: dict[int, WorkerReported] = {}
+        self._failures: dict[int, Failure] = {}
         self._staging: set[int] = set()
         self._wanted: list[bool] = []
         """For each of rank 0's reports, whether a checkpoint was wanted after it."""
@@ -95,13 +105,30 @@ class _Crew:
         session.has_workers = True
         session.send(request)
         try:
-            while self._alive:
-                self._hear()
-                self._answer()
+            with contextlib.suppress(_WorkerFailedError):
+                while self._alive:
+                    self._hear()
+                    self._answer()
         finally:
             if session.has_workers and not session.dismissed:
                 session.ask(Disband())
             session.has_workers = False
+        for mail in session.mail:
+            if isinstance(mail.body, WorkerGone) and mail.body.failure:
+                self._failures[mail.rank] = mail.body.failure
+        if self._failures:
+            raise self._likeliest_cause()
+
+    def _likeliest_cause(self) -> Exception:
+        """The peers of a worker that fails lose their connections, and may exit first."""
+        failures = self._failures
+        first, *others = sorted(
+            failures, key=lambda rank: bool(_PEER_LOST.search(failures[rank].summary))
+        )
+        error = failures[first].exception()
+        error.__notes__.insert(0, f"The worker of rank {first} failed.")
+        error.__notes__ += [f"So did rank {rank}: {failures[rank].summary}" for rank in others[:8]]
+        return error
 
     def _hear(self) -> None:
         match self._session.next_mail():
@@ -109,9 +136,8 @@ class _Crew:
                 self._session.has_workers = False
                 raise failure.exception()
             case Mail(rank, WorkerGone(failure)) if failure:
-                error = failure.exception()
-                error.__notes__.insert(0, f"The worker of rank {rank} failed.")
-                raise error
+                self._failures[rank] = failure
+                raise _WorkerFailedError
             case Mail(rank, WorkerGone()):
                 self._alive.remove(rank)
             case Mail(rank, WorkerReady() as ready):

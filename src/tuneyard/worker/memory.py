@@ -3,11 +3,10 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
+from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import GPU, MEMORY
 from tuneyard.worker.messages import Usage
 
@@ -56,7 +55,7 @@ class Allocator:
             cuda.empty_cache()  # A lower cap alone gives nothing back.
         elif not self._hooked and any(cap < 1 for cap in caps):
             self._hooked = True
-            _after_import("torch", lambda torch: torch.cuda._lazy_call(self._apply))
+            after_import("torch", lambda torch: torch.cuda._lazy_call(self._apply))
 
     def _apply(self) -> None:
         for index, cap in enumerate(self._caps):
@@ -66,25 +65,3 @@ class Allocator:
 def _running_cuda() -> Any:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda and cuda.is_initialized() else None
-
-
-def _after_import(name: str, then: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        then(sys.modules[name])
-        return
-
-    class Finder:
-        @staticmethod
-        def find_spec(fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-            spec: Any = PathFinder.find_spec(name) if fullname == name else None
-            if spec and spec.loader:
-                execute = spec.loader.exec_module
-
-                def exec_module(module: ModuleType) -> None:
-                    execute(module)
-                    then(module)
-
-                spec.loader.exec_module = exec_module
-            return spec  # type: ignore[no-any-return]
-
-    sys.meta_path.insert(0, Finder)

@@ -47,8 +47,9 @@ class Assignment(Message, frozen=True):
     """Its share is sized by what it uses."""
     share: TakeShare
     role: AsWorker | AsService | None = None
+    node: str = ""
     host: str = "127.0.0.1"
-    """Where other nodes reach this one. The agent fills it in."""
+    """Where other nodes reach this one. The agent fills both in."""
 
 
 class GoOn(Message, frozen=True):
@@ -130,7 +131,8 @@ class Demand(Struct, frozen=True, array_like=True):
 
 class WorkersWanted(Message, frozen=True):
     demands: list[Demand]
-    folder: str
+    folder: str | None
+    """None asks only for the room, since Ray itself will start the processes."""
 
 
 class Disband(Message, frozen=True):
@@ -151,6 +153,8 @@ class ServiceWanted(Message, frozen=True):
 class Address(Struct, frozen=True, array_like=True):
     instance: str
     socket: str
+    node: str
+    remote: tuple[str, int] | None = None
 
 
 class Serving(Message, frozen=True):

@@ -18,11 +18,11 @@ _SUMS = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "episod
 
 
 class Meter:
-    def __init__(self, trial_id: str, start: Progress) -> None:
+    def __init__(self, trial_id: str, start: Progress, host: str = "127.0.0.1") -> None:
         self.progress = start
         self._start = start
         self._trial_id = trial_id
-        self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": "127.0.0.1"}
+        self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
         self._took = 0.0
         self.restart_clock()
 

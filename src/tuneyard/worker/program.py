@@ -1,5 +1,6 @@
 """The user's program as a trial needs it: the trainable, and the setting it was started in."""
 
+import importlib
 import mmap
 import os
 import pickle
@@ -11,12 +12,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from tuneyard.common import pickling
+from tuneyard.common import pickling, tls
 from tuneyard.worker.messages import Assignment, AsWorker
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 1 << 16
 _OFFSET = struct.Struct("!Q")
+
+SET_UP: list[str] = []
+"""What this process has installed that its trials need as well."""
 
 
 class Program(Struct, frozen=True, kw_only=True):
@@ -32,6 +36,11 @@ class Program(Struct, frozen=True, kw_only=True):
     asks_for_disk: bool = False
     """Checkpoints have a budget, so a trial needs leave to write one."""
     books_memory: bool = False
+    environment: dict[str, str] = {}
+    secret: bytes | None = None
+    """The certificate and key by which processes on different nodes know each other."""
+    set_up: list[str] = []
+    """Modules whose `install()` every interpreter of this program runs first."""
     launch_folder: str
     argv: list[str]
     path: list[str]
@@ -47,6 +56,9 @@ class Program(Struct, frozen=True, kw_only=True):
         if self.main_module:
             main.__spec__ = ModuleSpec(self.main_module, None)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        tls.secret = self.secret
+        for module in self.set_up:
+            importlib.import_module(module).install()
 
 
 def log_paths(program: Program, assignment: Assignment) -> list[str]:
@@ -63,6 +75,7 @@ def launch_setting() -> dict[str, Any]:
     file = getattr(main, "__file__", None)
     return {
         "launch_folder": os.getcwd(),
+        "set_up": list(SET_UP),
         "argv": list(sys.argv),
         "path": [os.path.abspath(entry) for entry in sys.path],
         "main_file": os.path.abspath(file) if file and os.path.isfile(file) else None,

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuneyard.common import wire
 from tuneyard.worker import runner
-from tuneyard.worker.messages import Address, AsService, Serving
+from tuneyard.worker.messages import Address, AsService, Remark, Serving
 from tuneyard.worker.program import read_payload
 from tuneyard.worker.session import Dismissed, Session, Source
 from tuneyard.worker.trainable import read_checkpoint, write_state
@@ -45,8 +45,14 @@ class Server(Session):
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"\0{role.socket}")
         listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-        self.send(Serving(Address(role.instance, role.socket), self._saves))
+        listeners, remote = [listener], None
+        if self.program.secret:
+            listeners.append(socket.create_server((self.assignment.host, 0)))
+            remote = listeners[-1].getsockname()
+        for each in listeners:
+            threading.Thread(target=self._accept, args=(each,), daemon=True).start()
+        address = Address(role.instance, role.socket, self.assignment.node, remote)
+        self.send(Serving(address, self._saves))
         try:
             self._take_calls()
         except Dismissed:
@@ -80,8 +86,14 @@ class Server(Session):
             return
         began, store = time.monotonic(), self._store
         folder = store.with_name(f".{CHECKPOINT}-{os.urandom(4).hex()}")
-        folder.mkdir()
-        write_state(self._instance, folder)
+        try:
+            folder.mkdir()
+            write_state(self._instance, folder)
+        except Exception as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            self.send(Remark(f"could not save: {runner.describe(error, '').summary}"))
+            self._save_due = time.monotonic() + _SAVE_INTERVAL
+            return
         link = folder.with_suffix(".link")
         link.symlink_to(folder.name)
         link.replace(store)
@@ -101,8 +113,12 @@ class Server(Session):
 
     def _carry(self, connection: socket.socket) -> None:
         replies: queue.SimpleQueue[wire.Parcel] = queue.SimpleQueue()
-        with connection, contextlib.suppress(OSError):
-            allowed = wire.is_same_user(connection)
+        local = connection.family == socket.AF_UNIX
+        with (
+            contextlib.suppress(OSError),
+            connection if local else wire.secure(connection, True) as line,
+        ):
+            allowed = not local or wire.is_same_user(line)
             while allowed:
-                self._calls.put((wire.receive(connection), replies))
-                wire.send(connection, replies.get())
+                self._calls.put((wire.receive(line), replies))
+                wire.send(line, replies.get())

@@ -21,6 +21,9 @@ from tuneyard.worker.program import write_payload
 from tuneyard.worker.session import Session
 
 _MAX_NAME = 100
+_PATIENCE = 90.0
+
+_found: dict[tuple[str, str], Answer] = {}
 
 
 class Directory(Protocol):
@@ -39,9 +42,18 @@ class _ThroughAgent:
         self.folder = session.assignment.folder
 
     def ask(self, wanted: ServiceWanted) -> Answer:
-        began = time.perf_counter()
+        began, key = time.perf_counter(), (wanted.name, wanted.scope)
+        if isinstance(self._session.assignment.role, AsService):
+            # It could come to wait for the very trials, or the callback, that wait for it.
+            raise ServiceError(f"A service cannot look for {wanted.name!r}. Pass it a live handle.")
+        if self._session.dismissed:  # Its clean-up can still use those that it knows.
+            if key not in _found or wanted.instance:
+                raise ServiceError(f"A trial that is ending cannot look for {wanted.name!r}.")
+            return _found[key]
         with self._session.turn("service()"):
             answer = self._session.ask(wanted)
+        if answer.address:
+            _found[key] = answer
         self._session.meter.skip(time.perf_counter() - began)
         return answer
 
@@ -186,15 +198,22 @@ class _Line:
             raise ServiceError(
                 f"The service {self._name!r} would wait for itself. Call self instead."
             )
+        deadline = time.monotonic() + _PATIENCE
         while True:
-            with contextlib.suppress(ConnectionRefusedError):
-                return wire.connect(self._address.socket)
+            address = self._address
+            here = Session.current.assignment.node if Session.current else None
+            with contextlib.suppress(OSError):
+                if address.remote and address.node != here:
+                    return wire.connect_remotely(address.remote)
+                return wire.connect(address.socket)
             directory = own_directory() or (in_driver() if in_driver else None)
             if directory is None or (Session.current and Session.current.pid != os.getpid()):
                 raise ServiceError(f"The service {self._name!r} is not running.")
             wanted = ServiceWanted(self._name, self._scope, instance=self._address.instance)
             before, self._address = self._address, _address(directory.ask(wanted))
-            if self._address == before:  # The driver is about to hear of its death.
+            if self._address == before:  # The driver may be about to hear of its death.
+                if time.monotonic() > deadline:
+                    raise ServiceError(f"The service {self._name!r} cannot be reached from here.")
                 time.sleep(0.01)
 
     def _hang_up(self) -> None:

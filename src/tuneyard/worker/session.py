@@ -8,7 +8,7 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Session:
         self._sort_mail(early)
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
-        self.meter = Meter(assignment.trial_id, assignment.progress)
+        self.meter = Meter(assignment.trial_id, assignment.progress, assignment.host)
         self._take(assignment.share)
         # Python writes the number of each handled signal here, whoever's the handler is.
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -103,6 +103,12 @@ class Session:
             if not last:
                 self._await_answer()
                 self.meter.restart_clock()
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Add a checkpoint to the result that was reported last."""
+        with self.turn("report()"):
+            self._send_report(None, self._stage(checkpoint))
+            self._await_answer()
 
     def ask(self, request: Message) -> Answer:
         """Make a request, and wait for as long as it takes. Call inside `turn`."""
@@ -129,7 +135,8 @@ class Session:
             if self._inbox:
                 self._await_answer()
 
-    def turn(self, call: str) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def turn(self, call: str) -> Iterator[None]:
         """The right to speak to the agent, which one thread has at a time."""
         if os.getpid() != self.pid:
             raise RuntimeError(
@@ -139,7 +146,13 @@ class Session:
         if self.dismissed:
             # The trainable swallowed the exception, and would otherwise train on unheard.
             self._exit_now()
-        return self._turn
+        while not self._turn.acquire(timeout=0.1):
+            if self.has_workers:
+                raise RuntimeError(f"{call} cannot be called while another thread runs workers.")
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
@@ -153,9 +166,11 @@ class Session:
         return self._terminated
 
     def checkpoint_wanted(self) -> bool:
-        if os.getpid() == self.pid:
-            with self._turn:
+        if os.getpid() == self.pid and self._turn.acquire(blocking=False):
+            try:
                 self._sort_mail(self._channel.receive())
+            finally:
+                self._turn.release()
         return self._checkpoint_wanted
 
     def send(self, message: Message) -> None:

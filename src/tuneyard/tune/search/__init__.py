@@ -1,7 +1,8 @@
 """Searchers. Those that need Optuna are in submodules, which load it."""
 
 from tuneyard.search.domains import grid_search
+from tuneyard.search.repeater import Repeater
 from tuneyard.search.searcher import ConcurrencyLimiter, Searcher
 from tuneyard.search.variants import BasicVariantGenerator
 
-__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Searcher", "grid_search"]
+__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher", "grid_search"]

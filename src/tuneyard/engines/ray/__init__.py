@@ -1,0 +1,1 @@
+"""Ray Core as an engine."""

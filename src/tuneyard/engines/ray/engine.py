@@ -1,0 +1,223 @@
+"""A Ray cluster: an agent on each node, and capacity reserved as trials need it."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import ray
+from msgspec.structs import replace
+from ray._private.state import state as cluster_state
+
+from tuneyard.common.errors import TuneError
+from tuneyard.common.placement import to_units
+from tuneyard.core.events import Granted, Recall, Withheld
+from tuneyard.core.resources import CPU, GPU, WHOLE, Grant
+from tuneyard.engines.base import Books, Capacity, Cede, Engine, FromEngine
+from tuneyard.engines.fleet import Fleet
+from tuneyard.engines.ray import inside
+from tuneyard.engines.ray.reservations import Reservations
+from tuneyard.node.messages import ToAgent
+from tuneyard.worker.program import Program
+
+_SURVEY = 0.5
+_TICK = 0.02
+_START_UP = 120.0
+_MAX_FUTURE_NODES = 64
+_MAX_RESTARTS = 3
+
+
+class RayEngine(Engine):
+    elastic = True
+
+    def __init__(self, preload: bool, wait_for_memory: bool) -> None:
+        self._options = preload, wait_for_memory
+        self._grants: dict[str, Grant] = {}
+        self._node_ids: dict[str, str] = {}
+        self._hosts: dict[str, str] = {}
+        self._agents: dict[str, Any] = {}
+        self._deadlines: dict[str, float] = {}
+        self._told: dict[str, Withheld] = {}
+        self._reservations = Reservations(self._node_ids, self._cards_of)
+        self._fleet: Fleet | None = None
+        self._restarts: Counter[str] = Counter()
+        self._next_survey = 0.0
+
+    def grants(self) -> list[Grant]:
+        inside.teach_pickling()
+        self._survey_nodes()
+        # What the autoscaler could add is never granted. It only keeps requests from being refused.
+        autoscaler = cluster_state.get_cluster_config()
+        for group in autoscaler.node_group_configs if autoscaler else ():
+            count = (
+                _MAX_FUTURE_NODES
+                if group.max_count < 0
+                else min(group.max_count, _MAX_FUTURE_NODES)
+            )
+            for name in (f"future {group.name} {number}" for number in range(count)):
+                self._grants[name] = _grant(name, group.resources)
+        return list(self._grants.values())
+
+    def start(self, program: Program) -> None:
+        context = ray.get_runtime_context()
+        job = {"runtime_env": dict(context.runtime_env), "metadata": {}}
+        environment = {
+            "RAY_ADDRESS": context.gcs_address,
+            "RAY_NAMESPACE": context.namespace,
+            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
+        }
+        program = replace(
+            program, environment=environment, set_up=[*program.set_up, inside.__name__]
+        )
+        self._fleet = fleet = Fleet(ray.util.get_node_ip_address(), program, *self._options)
+        for node in self._node_ids:
+            self._start_agent(fleet, node)
+        deadline = time.monotonic() + _START_UP
+        while late := [node for node, remote in fleet.remotes.items() if remote.cards is None]:
+            if time.monotonic() > deadline:
+                raise TuneError(
+                    f"The agent on {late[0]} has not reached the driver in {_START_UP:g} s."
+                )
+            fleet.poll(_TICK)
+            self._check_agents(fleet)
+
+    def send(self, message: ToAgent) -> None:
+        if self._fleet:
+            self._fleet.send(message)
+
+    def poll(self, timeout: float) -> list[FromEngine]:
+        assert self._fleet
+        heard: list[FromEngine] = [*self._fleet.poll(min(timeout, _TICK))]
+        if (now := time.monotonic()) >= self._next_survey:
+            self._next_survey = now + _SURVEY
+            for node in self._survey_nodes():
+                heard.append(Capacity(Granted(self._grants[node])))
+                self._start_agent(self._fleet, node)
+            self._check_agents(self._fleet)
+        return [*heard, *self._changes()]
+
+    def balance(self, books: Books) -> list[Capacity]:
+        self._reservations.give_back(books.spare, books.needs)
+        self._reservations.ask_for(books.needs)
+        self._reservations.follow()
+        return self._changes()
+
+    def cede(self, cession: Cede) -> None:
+        self._reservations.cede(*cession)
+
+    def close(self) -> None:
+        fleet, self._fleet = self._fleet, None
+        if fleet:
+            fleet.close()
+        if ray.is_initialized():
+            self._reservations.close()
+        self._agents.clear()
+
+    def _cards_of(self, node: str) -> list[str] | None:
+        remote = self._fleet.remotes.get(node) if self._fleet else None
+        return remote.cards if remote and node not in self._deadlines else None
+
+    def _changes(self) -> list[Capacity]:
+        changes = []
+        for node, grant in self._grants.items():
+            if self._cards_of(node) is not None:
+                now = Withheld(grant.beyond(self._reservations.held(node)))
+            elif node in self._deadlines:
+                overdue = time.time() >= self._deadlines[node]
+                now = Withheld(grant, Recall(f"Ray is draining {node}", True, overdue))
+            else:
+                now = Withheld(grant)
+            if self._told.get(node) != now:
+                self._told[node] = now
+                changes.append(Capacity(now))
+        return changes
+
+    def _survey_nodes(self) -> list[str]:
+        """Note which nodes are draining or dead, and return those that are new."""
+        names = {node_id: name for name, node_id in self._node_ids.items()}
+        draining, new = cluster_state.get_draining_nodes(), []
+        for entry in ray.nodes():
+            node_id, resources = entry["NodeID"], entry["Resources"]
+            if (node := names.get(node_id)) is None:
+                if entry["Alive"] and (resources.get(CPU) or resources.get(GPU)):
+                    node = f"{entry['NodeManagerHostname']}-{node_id[:6]}"
+                    self._node_ids[node], self._hosts[node] = node_id, entry["NodeManagerAddress"]
+                    self._grants[node] = _grant(node, resources)
+                    new.append(node)
+            elif not entry["Alive"]:
+                self._lose(node, f"The node {node} has died.")
+            elif node_id in draining:
+                self._deadlines[node] = draining[node_id] / 1000 or math.inf
+                remote = self._fleet.remotes.get(node) if self._fleet else None
+                if self._fleet and remote and not remote.attempts:
+                    self._fleet.dismiss(node)
+        return new
+
+    def _start_agent(self, fleet: Fleet, node: str) -> None:
+        boot = fleet.enlist(node, len(self._grants[node].gpus), self._hosts[node])
+        where = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            self._node_ids[node], soft=False
+        )
+        task: Any = ray.remote(num_cpus=0, max_retries=0)(_run_agent)
+        self._agents[node] = task.options(scheduling_strategy=where).remote(
+            msgspec.json.encode(boot)
+        )
+
+    def _check_agents(self, fleet: Fleet) -> None:
+        for node, task in list(self._agents.items()):
+            if not ray.wait([task], timeout=0)[0]:
+                continue
+            try:
+                cause = ray.get(task)
+            except ray.exceptions.RayError as error:
+                cause = str(error)
+            remote = fleet.remotes.get(node)
+            alive = any(
+                entry["Alive"] and entry["NodeID"] == self._node_ids[node] for entry in ray.nodes()
+            )
+            if alive and remote and remote.cards is None and not self._restarts[node]:
+                raise TuneError(
+                    f"The agent on {node} did not start. Is tuneyard installed there?\n{cause}"
+                )
+            self._lose(node, f"The agent on {node} has died.")
+            self._restarts[node] += 1
+            if alive and node not in self._deadlines and self._restarts[node] <= _MAX_RESTARTS:
+                self._start_agent(fleet, node)
+
+    def _lose(self, node: str, why: str) -> None:
+        self._agents.pop(node, None)
+        self._reservations.lose(node)
+        if self._fleet:
+            self._fleet.lose(node, why)
+
+
+def _grant(node: str, resources: Mapping[str, float]) -> Grant:
+    amounts = {
+        name: to_units(name, amount)
+        for name, amount in resources.items()
+        if name not in (GPU, "object_store_memory") and "_group_" not in name
+    }
+    return Grant(node, amounts, {str(card): WHOLE for card in range(int(resources.get(GPU, 0)))})
+
+
+def _run_agent(boot: bytes) -> str:
+    """A Ray task. The agent is a process of its own, in the task's runtime environment."""
+    from tuneyard.node import tree
+
+    # Trials connect as jobs of their own, which they could not do as part of this worker's.
+    environment = {k: v for k, v in os.environ.items() if k not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    done = subprocess.run(
+        [sys.executable, "-m", "tuneyard.node.remote"],
+        input=boot,
+        env=environment,
+        stderr=subprocess.PIPE,
+        preexec_fn=tree.die_with_parent,
+    )
+    return done.stderr[-2000:].decode(errors="replace")

@@ -1,0 +1,14 @@
+"""Small names that other parts of Ray, and scripts, import from Ray Tune."""
+
+from tuneyard.tune.compat.session import is_session_enabled
+from tuneyard.worker.meter import AUTOMATIC_KEYS
+
+AUTO_RESULT_KEYS = tuple(sorted(AUTOMATIC_KEYS))
+DEFAULT_METRIC = "_metric"
+DONE = "done"
+SHOULD_CHECKPOINT = "should_checkpoint"
+TIME_TOTAL_S = "time_total_s"
+TIMESTEPS_TOTAL = "timesteps_total"
+TRAINING_ITERATION = "training_iteration"
+
+_in_tune_session = is_session_enabled

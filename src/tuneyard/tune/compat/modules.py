@@ -1,0 +1,116 @@
+"""Ray Tune's further import paths, made on demand, and what to say about names that we lack."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from tuneyard.common.errors import did_you_mean
+
+PACKAGE = "tuneyard.tune"
+
+_HOMES = {
+    "analysis": "tune.compat.analysis",
+    "analysis.experiment_analysis": "tune.compat.analysis",
+    "callback": "policies.callback",
+    "execution": "common.placement",
+    "execution.placement_groups": "common.placement",
+    "experiment.trial": "store.trial",
+    "logger.logger": "tune.logger",
+    "logger.tensorboardx": "tune.logger",
+    "registry": "tune.compat.run",
+    "result": "tune.compat.keys",
+    "sample": "search.domains",
+    "search.bohb.bohb_search": "search.bohb",
+    "search.concurrency_limiter": "search.searcher",
+    "search.optuna.optuna_search": "search.optuna_search",
+    "search.repeater": "search.repeater",
+    "search.searcher": "search.searcher",
+    "search.suggestion": "search.searcher",
+    "stopper.stopper": "policies.stoppers",
+    "syncer": "tune.compat.settings",
+    "trainable.trainable": "worker.trainable",
+    "trainable.trainable_fn_utils": "tune.compat.keys",
+    "trial": "store.trial",
+    "tune": "tune.compat.run",
+    "tune_config": "tune.config",
+    "utils.placement_groups": "common.placement",
+    "utils.util": "tune.utils",
+}
+_OPTUNA = "Use OptunaSearch from tune.search.optuna"
+NOT_OFFERED = {
+    **dict.fromkeys(["ax", "bayesopt", "hebo", "nevergrad", "zoopt", "skopt"], _OPTUNA),
+    **dict.fromkeys(["pb2", "PB2", "PopulationBasedTrainingReplay"], "Use PopulationBasedTraining"),
+    **dict.fromkeys(["keras", "lightgbm"], "Call tune.report() from a callback of your own"),
+    **dict.fromkeys(["Experiment", "run_experiments"], "Use tune.Tuner, once for each experiment"),
+    **dict.fromkeys(["Logger", "UnifiedLogger", "DEFAULT_LOGGERS"], "Use a LoggerCallback"),
+    "DistributeResourcesToTopJob": "Use DistributeResources, or a function of your own",
+    "ResumeConfig": "Use the arguments of Tuner.restore()",
+    "register_env": "RLlib needs Ray Tune itself. Make the environment in the trainable",
+}
+
+
+def missing(module: str, name: str, known: Iterable[str]) -> Exception:
+    """An ImportError for a name of Ray's, since `from ... import` would hide any other message."""
+    if name in NOT_OFFERED:
+        return ImportError(f"tuneyard does not offer {module}.{name}. {NOT_OFFERED[name]}.")
+    return AttributeError(
+        f"module {module!r} has no attribute {name!r}.{did_you_mean(name, known)}"
+    )
+
+
+def explain_missing(module: ModuleType) -> None:
+    def find(name: str) -> Any:
+        raise missing(module.__name__, name, vars(module).get("__all__", ()))
+
+    vars(module).setdefault("__getattr__", find)
+
+
+class Alias:
+    """A loader that hands over a module made or found elsewhere."""
+
+    def __init__(self, get: Callable[[], ModuleType]) -> None:
+        self._get = get
+
+    def spec(self, name: str) -> ModuleSpec:
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        found = sys.modules[module.__name__] = self._get()
+        vars(found).setdefault("__path__", [])  # Ray has packages where we have modules.
+
+
+class _Finder:
+    """Comes last, and so is asked only for modules that have no file."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        inner = name.removeprefix(f"{PACKAGE}.")
+        if inner == name:
+            return None
+        if inner.partition(".")[0] == "suggest":
+            home = f"{PACKAGE}.search{inner.removeprefix('suggest')}"
+        elif inner in _HOMES:
+            home = f"tuneyard.{_HOMES[inner]}"
+        elif (last := name.rpartition(".")[2]) in NOT_OFFERED:
+            raise ImportError(f"tuneyard does not offer {name}. {NOT_OFFERED[last]}.")
+        else:
+            return None
+        return Alias(lambda: view_of(name, importlib.import_module(home))).spec(name)
+
+
+def view_of(name: str, home: ModuleType) -> ModuleType:
+    """A module of its own, since importing below it sets attributes on it."""
+    view = ModuleType(name)
+    vars(view).update({key: value for key, value in vars(home).items() if key[:2] != "__"})
+    explain_missing(view)
+    return view
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder)

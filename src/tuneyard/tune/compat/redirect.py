@@ -1,0 +1,145 @@
+"""What `tuneyard run` does to a script: `ray.tune` becomes ours, and the rest of Ray stays real."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from tuneyard import tune
+from tuneyard.common.lazy import after_import
+from tuneyard.driver import runtime
+from tuneyard.tune.compat import session
+from tuneyard.tune.compat.modules import Alias, explain_missing, view_of
+from tuneyard.worker.program import SET_UP
+
+_FUNCTIONS = ("report", "get_checkpoint", "get_context")
+_SETTINGS = ("RunConfig", "CheckpointConfig", "FailureConfig")
+_TRAIN_NEEDS = ("fsspec", "pyarrow", "pydantic", "requests")
+_ALWAYS_OURS = ("ray.air.session", "ray.air.checkpoint")
+_OURS_WITHOUT_TRAIN = ("ray.train", "ray.air", "ray.air.config")
+
+
+def install() -> None:
+    SET_UP.append(__name__)
+    has_ray = importlib.util.find_spec("ray") is not None
+    has_train = has_ray and all(map(importlib.util.find_spec, _TRAIN_NEEDS))
+    sys.meta_path.insert(0, _Finder(has_ray, has_train))
+    if has_train:
+        after_import("ray.train", _share_names)
+        after_import("ray.air", _share_names)
+
+
+def keep_local() -> None:
+    """Have `ray.init` only declare the capacity."""
+    after_import("ray", lambda ray: setattr(ray, "init", _declare))
+
+
+class _Finder:
+    def __init__(self, has_ray: bool, has_train: bool) -> None:
+        self._has_ray = has_ray
+        self._ours = _ALWAYS_OURS + (() if has_train else _OURS_WITHOUT_TRAIN)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if f"{name}.".startswith("ray.tune."):
+            return Alias(functools.partial(_tune_module, name)).spec(name)
+        if name in self._ours:
+            return Alias(functools.partial(_train_module, name)).spec(name)
+        if name == "ray" and not self._has_ray:
+            return Alias(_ray_module).spec(name)
+        return None
+
+
+def _tune_module(name: str) -> ModuleType:
+    ours = name.replace("ray", "tuneyard", 1)
+    try:
+        module = importlib.import_module(ours)
+    except ModuleNotFoundError as error:
+        if error.name != ours:
+            raise
+        parent = name.rpartition(".")[0]
+        raise ModuleNotFoundError(
+            f"tuneyard does not offer {name}. What it has of that is in {parent}.", name=name
+        ) from None
+    explain_missing(module)
+    return module
+
+
+def _train_module(name: str) -> ModuleType:
+    module = view_of(name, session)
+    vars(module).update(
+        {each: getattr(tune, each) for each in (*_SETTINGS, "Checkpoint", "Result")}
+    )
+    vars(module).update({each: _Either(each) for each in _FUNCTIONS})
+    return module
+
+
+def _ray_module() -> ModuleType:
+    def find(name: str) -> Any:
+        if name in ("tune", "train", "air"):
+            return importlib.import_module(f"ray.{name}")
+        raise AttributeError(f"ray.{name} needs Ray itself, which tuneyard's ray extra installs.")
+
+    module = ModuleType("ray")
+    vars(module).update(
+        __getattr__=find,
+        __spec__=ModuleSpec("ray", None, is_package=True),
+        __version__="2.61.0",
+        init=_declare,
+        is_initialized=lambda: False,
+        shutdown=lambda: None,
+    )
+    return module
+
+
+def _declare(*address: Any, **options: Any) -> None:
+    capacity: dict[str, Any] = {
+        name: options.get(name) for name in ("num_cpus", "num_gpus", "resources")
+    }
+    runtime.init(memory=options.get("_memory"), **capacity)
+
+
+class _Either:
+    """One of `ray.train`'s functions: ours in a trial, and Ray's own in one of its workers."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        in_worker = (
+            not session.is_session_enabled() and "ray.train.v2.api.train_fn_utils" in sys.modules
+        )
+        home = sys.modules["ray.train.v2.api.train_fn_utils"] if in_worker else tune
+        return getattr(home, self.__name__)(*args, **kwargs)
+
+
+def _share_names(module: ModuleType) -> None:
+    for name in _FUNCTIONS if module.__name__ == "ray.train" else ():
+        setattr(module, name, _Either(name))
+    for name in _SETTINGS:
+        setattr(module, name, _either_settings(getattr(module, name), getattr(tune, name)))
+    vars(module).setdefault("Checkpoint", tune.Checkpoint)
+
+
+def _either_settings(theirs: type, ours: type) -> type:
+    """Ray's, which a Tuner can take as well, unless the arguments are such as only Tune has."""
+
+    class Settings(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            given = [*kwargs.values(), *(kwargs.get("callbacks") or ())]
+            if not any(
+                isinstance(v, tune.Callback | tune.CheckpointConfig | tune.FailureConfig)
+                for v in given
+            ):
+                try:
+                    return theirs(*args, **kwargs)
+                except (DeprecationWarning, TypeError):
+                    pass
+            return ours(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, theirs)
+
+    return Settings(theirs.__name__, (), {})

@@ -1,0 +1,112 @@
+"""What trainables of earlier years call."""
+
+import contextlib
+import functools
+import inspect
+import pickle
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tuneyard.store.checkpoint import STAGING_PREFIX, Checkpoint
+from tuneyard.worker import context
+from tuneyard.worker.session import Session
+
+_DICT_FILE = "dict_checkpoint.pkl"
+
+_scratch: list[str] = []
+"""Folders that were made for checkpoints, and go once they have been reported."""
+_pending: list[Checkpoint] = []
+
+
+def report(
+    metrics: Mapping[str, Any] | None = None, *, checkpoint: Any = None, **keywords: Any
+) -> None:
+    """Report a result. When this returns, the result and its checkpoint survive any crash.
+
+    If the trial is stopped here, the call raises a `SystemExit` instead of returning.
+    """
+    if keywords or metrics is None:
+        bare = {} if metrics is None else {"_metric": metrics}
+        metrics = {**(metrics if isinstance(metrics, Mapping) else bare), **keywords}
+    if type(checkpoint).__module__.startswith("ray."):
+        checkpoint = Checkpoint(checkpoint.path)
+    try:
+        context.report(metrics, checkpoint=checkpoint or (_pending[-1] if _pending else None))
+    finally:
+        _pending.clear()
+        while _scratch and Session.current:
+            shutil.rmtree(_scratch.pop(), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def checkpoint_dir(step: int | None = None) -> Iterator[str]:
+    """A folder to fill. It becomes the checkpoint of the next report."""
+    yield (folder := _scratch_folder())
+    _pending.append(Checkpoint(folder))
+
+
+def is_session_enabled() -> bool:
+    return Session.current is not None
+
+
+def adapt(trainable: Any) -> Any:
+    """Serve a function that takes its checkpoint as a `checkpoint_dir` argument."""
+    try:
+        takes_one = (
+            not isinstance(trainable, type)
+            and "checkpoint_dir" in inspect.signature(trainable).parameters
+        )
+    except (TypeError, ValueError):
+        return trainable
+    if not takes_one or "checkpoint_dir" in getattr(trainable, "keywords", ()):
+        return trainable
+    adapted = functools.partial(_with_checkpoint_dir, trainable)
+    vars(adapted).update(getattr(trainable, "__dict__", {}), original=trainable)
+    return adapted
+
+
+def _with_checkpoint_dir(function: Any, config: Any) -> Any:
+    checkpoint = context.get_checkpoint()
+    result = function(config, checkpoint_dir=checkpoint.path if checkpoint else None)
+    if _pending and Session.current and result is None:  # It saved after its last report.
+        Session.current.save(_pending.pop())
+    return result
+
+
+def _scratch_folder() -> str:
+    _scratch.append(
+        tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=context.get_context().get_trial_dir())
+    )
+    return _scratch[-1]
+
+
+def _from_dict(cls: type[Checkpoint], data: dict[str, Any]) -> Checkpoint:
+    folder = _scratch_folder()
+    Path(folder, _DICT_FILE).write_bytes(cloudpickle.dumps(data))
+    return cls(folder)
+
+
+def _to_dict(checkpoint: Checkpoint) -> Any:
+    return pickle.loads(Path(checkpoint.path, _DICT_FILE).read_bytes())
+
+
+for _name, _member in {
+    "from_dict": classmethod(_from_dict),
+    "to_dict": _to_dict,
+    "to_air_checkpoint": lambda checkpoint: checkpoint,
+    "value": property(lambda checkpoint: checkpoint.path),
+    "dir_or_data": property(lambda checkpoint: checkpoint.path),
+    "__fspath__": lambda checkpoint: checkpoint.path,
+}.items():
+    setattr(Checkpoint, _name, _member)
+
+get_trial_dir = context.get_context().get_trial_dir
+get_trial_id = context.get_context().get_trial_id
+get_trial_name = context.get_context().get_trial_name
+get_trial_resources = context.get_context().get_trial_resources
+get_experiment_name = context.get_context().get_experiment_name

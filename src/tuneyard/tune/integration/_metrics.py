@@ -1,0 +1,15 @@
+"""Choosing and renaming metrics, as all of these callbacks do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Wanted = str | Sequence[str] | Mapping[str, str] | None
+
+
+def select(found: Mapping[str, Any], wanted: Wanted) -> dict[str, Any]:
+    """A dict gives the name to report for each of the library's own."""
+    if not wanted:
+        return dict(found)
+    if not isinstance(wanted, Mapping):
+        wanted = {name: name for name in ([wanted] if isinstance(wanted, str) else wanted)}
+    return {ours: found[theirs] for ours, theirs in wanted.items() if theirs in found}

@@ -1,0 +1,248 @@
+"""Scripts as people have written them for Ray Tune over the years."""
+
+import ast
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import history
+
+from tuneyard import tune
+from tuneyard.tune.search import Repeater, Searcher
+
+LOCAL = ["--engine", "local"]
+
+OLD_SCRIPT = """
+    import os, sys
+    import ray
+    from ray import tune
+    from ray.tune import CLIReporter
+    from ray.tune.schedulers import ASHAScheduler
+    from ray.tune.suggest import ConcurrencyLimiter
+    from ray.tune.suggest.hyperopt import HyperOptSearch
+
+    def train(config, checkpoint_dir=None):
+        start = int(open(os.path.join(checkpoint_dir, "epoch")).read()) if checkpoint_dir else 0
+        for epoch in range(start + 1, 5):
+            with tune.checkpoint_dir(step=epoch) as folder:
+                with open(os.path.join(folder, "epoch"), "w") as file:
+                    file.write(str(epoch))
+            tune.report(loss=config["x"] ** 2 + 1 / epoch)
+            assert start or epoch < 2
+
+    ray.init(num_cpus=2, ignore_reinit_error=True)
+    searcher = HyperOptSearch(points_to_evaluate=[{"x": 0.0}], n_initial_points=2)
+    analysis = tune.run(
+        train,
+        config={"x": tune.uniform(-1, 1), "depth": tune.choice([1, 2]), "fixed": "text"},
+        metric="loss",
+        mode="min",
+        num_samples=6,
+        search_alg=ConcurrencyLimiter(searcher, 2),
+        scheduler=ASHAScheduler(max_t=4),
+        resources_per_trial={"cpu": 1, "gpu": 0},
+        local_dir="old",
+        keep_checkpoints_num=1,
+        checkpoint_score_attr="min-loss",
+        max_failures=1,
+        progress_reporter=CLIReporter(metric_columns={"loss": "The Loss"}),
+    )
+    best = analysis.get_best_trial("loss", "min", "last")
+    print("best", best.config["x"], best.last_result["loss"], os.listdir(best.checkpoint.value))
+    print(len(analysis.results_df), sys.argv[1:], "tfevents" in str(os.listdir(best.logdir)))
+    sys.exit(7)
+"""
+
+AIR_SCRIPT = """
+    from ray import air, train, tune
+    from ray.air import session, Checkpoint
+
+    def function(config):
+        import helper
+        helper.report()
+        session.report({"a": 2}, checkpoint=train.Checkpoint.from_directory(tune.get_trial_dir()))
+        assert train.get_checkpoint()
+        assert train.get_context().get_trial_id() == session.get_trial_id()
+        train.report({"a": 3})
+
+    for running in (
+        train.RunConfig(name="one", stop={"a": 3}, checkpoint_config=train.CheckpointConfig(1)),
+        train.RunConfig(name="two", failure_config=train.FailureConfig(max_failures=1)),
+        air.RunConfig(name="three", verbose=0),
+    ):
+        (result,) = tune.Tuner(function, run_config=running).fit()
+        print(running.name, list(result.metrics_dataframe["a"]), result.error)
+"""
+
+
+@pytest.fixture(params=["installed", "absent"])
+def ray_is(request, tmp_path, monkeypatch):
+    if request.param == "absent":
+        (tmp_path / "site").mkdir()
+        (tmp_path / "site/sitecustomize.py").write_text(
+            "from importlib.machinery import PathFinder\n"
+            "find = PathFinder.find_spec\n"
+            "PathFinder.find_spec = lambda n, *rest: None if n == 'ray' else find(n, *rest)\n"
+        )
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    return LOCAL if request.param == "installed" else []
+
+
+def test_a_script_from_before_the_tuner(tuneyard_run, ray_is):
+    output = tuneyard_run(OLD_SCRIPT, "--help", "-x", options=ray_is, status=7)
+    assert "best 0.0 0.25 ['epoch']" in output
+    assert "6 ['--help', '-x'] True" in output
+    assert "The Loss" in output
+
+
+def test_the_spellings_of_air_and_train_work_in_trials_and_their_modules(
+    tuneyard_run, ray_is, tmp_path
+):
+    (tmp_path / "helper.py").write_text("import ray.tune\ndef report(): ray.tune.report(a=1)\n")
+    output = tuneyard_run(AIR_SCRIPT, options=ray_is)
+    assert all(f"{name} [1, 2, 3] None" in output for name in ("one", "two", "three")), output
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("from ray.tune.search.bayesopt import BayesOptSearch", "Use OptunaSearch"),
+        ("from ray.tune.schedulers import PB2", "Use PopulationBasedTraining"),
+        ("from ray.tune import run_experiments", "Use tune.Tuner"),
+        ("from ray import tune; tune.unifrom", "Did you mean 'uniform'"),
+        ("from ray import tune; tune.run(print, restore='x')", "does not offer restore"),
+    ],
+)
+def test_a_name_that_is_not_offered_gives_the_nearest_alternative(tuneyard_run, line, advice):
+    assert advice in tuneyard_run(line, options=LOCAL, status=1)
+
+
+def test_the_migration_page_covers_every_name_of_ray_tune():
+    source = Path(importlib.util.find_spec("ray").origin).with_name("tune") / "__init__.py"
+    names = ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source.read_text(), re.DOTALL)[1])
+    page = (Path(__file__).parent.parent / "docs/migration.md").read_text()
+    for name in names:
+        (row,) = [line for line in page.splitlines() if re.match(rf"\|[^|]*`{name}`", line)]
+        assert (name in tune.__all__) == ("Not offered" not in row), name
+
+
+def test_a_repeater_tells_its_searcher_the_mean(sweep):
+    class Counting(Searcher):
+        def suggest(self, trial_id):
+            return {"x": 10}
+
+        def on_trial_complete(self, trial_id, result=None, error=False):
+            heard.append(result)
+
+    heard = []
+    searcher = Repeater(Counting("y", "min"), repeat=3)
+    sweep(
+        lambda config: {"y": config["x"] + config["__trial_index__"]},
+        search_alg=searcher,
+        num_samples=6,
+    )
+    assert heard == [{"y": 11}] * 2
+
+
+def test_the_xgboost_callback_reports_each_round_and_saves_the_model(script):
+    output = script("""
+        import numpy, xgboost
+        from tuneyard.tune.integration.xgboost import TuneReportCheckpointCallback as Reports
+
+        def train(config):
+            data = xgboost.DMatrix(numpy.arange(40).reshape(-1, 1), numpy.arange(40))
+            reports = Reports({"loss": "eval-rmse"}, frequency=1)
+            xgboost.train({}, data, 3, evals=[(data, "eval")], callbacks=[reports])
+
+        (result,) = tune.Tuner(train, run_config=config()).fit()
+        losses = history(result, "loss")
+        rounds = Reports.get_model(result.checkpoint).num_boosted_rounds()
+        print(losses == sorted(losses, reverse=True), len(losses), rounds)
+    """).run()
+    assert output.endswith("True 3 3\n")
+
+
+def test_the_lightning_callback_reports_each_validation(sweep):
+    def train(config):
+        import lightning
+        import torch
+
+        from tuneyard.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+
+            def training_step(self, batch, index):
+                return self.weight.square().sum()
+
+            def validation_step(self, batch, index):
+                self.log("val_loss", self.weight.square().sum())
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.25)
+
+        callbacks = [TuneReportCheckpointCallback({"loss": "val_loss"})]
+        data = torch.utils.data.DataLoader([0.0])
+        lightning.Trainer(max_epochs=2, callbacks=callbacks, logger=False, accelerator="cpu").fit(
+            Model(), data, data
+        )
+
+    (result,) = sweep(train)
+    assert history(result, "loss") == [0.25, 0.0625]
+    assert Path(result.checkpoint.path, "checkpoint").is_file()
+
+
+COMPARED = """
+import json, sys
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+def train(config):
+    for step in range(1, 10):
+        score = config["rate"] * step + config["net"]["bias"]
+        tune.report({"score": score, "nested": {"step": step}})
+
+ray.init(num_cpus=1, include_dashboard=False)
+scheduler = ASHAScheduler(max_t=9, reduction_factor=3)
+results = tune.Tuner(
+    train,
+    param_space={
+        "rate": tune.grid_search([5, 1, 7, 3, 9, 2]),
+        "net": {"bias": tune.grid_search([0, 2.5])},
+    },
+    tune_config=tune.TuneConfig(
+        metric="score", mode="max", reuse_actors=True, scheduler=scheduler
+    ),
+    run_config=tune.RunConfig(storage_path=sys.argv[1], verbose=0),
+).fit()
+ordered = sorted(results, key=lambda result: result.metrics["trial_id"])
+print("\\nFOUND", json.dumps({
+    "grid": [result.config for result in ordered],
+    "stopped at": [result.metrics["training_iteration"] for result in ordered],
+    "keys": sorted(ordered[0].metrics),
+    "best": results.get_best_result().config,
+    "columns": sorted(results.get_dataframe().columns),
+    "history columns": sorted(ordered[0].metrics_dataframe.columns),
+}))
+"""
+
+
+@pytest.mark.ray
+def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_environment):
+    ours = tuneyard_run(COMPARED, tmp_path / "ours", options=LOCAL)
+    command = [sys.executable, "script.py", tmp_path / "theirs"]
+    theirs = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    ours, theirs = (
+        json.loads(re.search(r"^FOUND (.*)", text, re.MULTILINE)[1]) for text in (ours, theirs)
+    )
+    assert len(set(theirs["stopped at"])) == 3
+    assert ours == theirs
