@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Without root or Slurm this is empty, and the Slurm tests skip and say why.
+SANDBOX = $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo scripts/slurm-sandbox)
 
 .PHONY: demo test bench clean
 
@@ -10,7 +12,8 @@ test: .venv-dev/ready
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
-	.venv-dev/bin/pytest $(ARGS)
+	.venv-dev/bin/pytest -m "not slurm"
+	$(SANDBOX) .venv-dev/bin/pytest -m slurm
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m compileall -q src

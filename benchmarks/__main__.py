@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import curves, memory, overhead, services
+from benchmarks import curves, memory, overhead, services, slurm
 
 BENCHMARKS = {
     "trials": overhead.trials,
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "checkpoints": memory.checkpoints,
     "sizing": memory.sizing,
     "calls": services.calls,
+    "slurm": slurm.slurm,
     "curves": curves.curves,
 }
 

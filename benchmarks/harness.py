@@ -18,17 +18,24 @@ pathlib.Path(folder, "figures.json").write_text(json.dumps(figures))
 """
 
 
-def measure(function, *, uses_ray=False, **arguments):
+def measure(function, *, uses_ray=False, under=None, **arguments):
     """Call `function(folder, **arguments)` elsewhere, and return the dict that it returns."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         target = [function.__module__, function.__name__, folder, json.dumps(arguments)]
         command, environment = [sys.executable, "-c", _CALL, *target], dict(os.environ)
         if uses_ray:
             command, environment = _keep_ray_local(command, environment, folder)
+        if under:
+            command = [ROOT / "scripts" / under, *command]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{function.__name__} failed:\n{done.stderr[-3000:]}")
         return json.loads(Path(folder, "figures.json").read_text())
+
+
+def can_run(script):
+    trial = subprocess.run([ROOT / "scripts" / script, "true"], capture_output=True)
+    return trial.returncode == 0
 
 
 def paired(rounds, contenders):
@@ -60,9 +67,8 @@ def peak_megabytes():
 
 def _keep_ray_local(command, environment, folder):
     """By default Ray calls out. scripts/loopback-only says how, and needs root to fence it in."""
-    script = str(ROOT / "scripts" / "loopback-only")
-    if os.geteuid() == 0 and subprocess.run([script, "true"], capture_output=True).returncode == 0:
-        return [script, *command], environment
+    if can_run("loopback-only"):
+        return [ROOT / "scripts" / "loopback-only", *command], environment
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     return command, environment | {
         "HOME": folder,

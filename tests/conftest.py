@@ -11,7 +11,7 @@ import hypothesis
 import psutil
 import pytest
 from fake_gpu import FakeGpus
-from support import MARK, marked_processes, wait_until
+from support import MARK, Process, marked_processes, wait_until
 
 import tuneyard
 from tuneyard import tune
@@ -26,12 +26,18 @@ def isolated(request, tmp_path, monkeypatch):
     """Two CPUs whatever the machine has, and no process left behind by any test."""
     monkeypatch.setenv(MARK, str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PYTHONUNBUFFERED"):
+    for name in (
+        "TUNEYARD_POOL",
+        "TUNEYARD_TEAM",
+        "OMP_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "PYTHONUNBUFFERED",
+    ):
         monkeypatch.delenv(name, raising=False)
     tuneyard.init(num_cpus=2, num_gpus=0)
     yield
     standing.shut_down()
-    if request.node.get_closest_marker("ray"):  # Its own processes take their time.
+    if {"ray", "slurm"} & {marker.name for marker in request.node.iter_markers()}:
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not marked_processes(tmp_path))
     left = marked_processes(tmp_path)
@@ -85,7 +91,7 @@ class Script:
         path.write_text(f"{self.HEAD}{init}\n{textwrap.dedent(source)}")
 
     def start(self, *arguments, under=()):
-        return subprocess.Popen(
+        return Process(
             [*under, sys.executable, self.path, *map(str, arguments)],
             cwd=self.path.parent,
             stdin=subprocess.DEVNULL,
@@ -120,6 +126,17 @@ def ray_cluster(tmp_path_factory):
         tmp_path_factory.mktemp("ray"), {"num_cpus": 2, "num_gpus": 1}
     ) as made:
         yield made
+
+
+@pytest.fixture
+def slurm():
+    """The throwaway cluster inside which `make test` runs these tests, and never a real one."""
+    if "SANDBOX_DIR" not in os.environ:
+        reason = "needs root, Slurm and scripts/slurm-sandbox around pytest, as in `make test`"
+        (pytest.fail if os.environ.get("TUNEYARD_REQUIRE_SLURM") else pytest.skip)(reason)
+    cluster = clusters.Slurm()
+    yield cluster
+    cluster.clear()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -147,3 +148,10 @@ class Barrier(TrialScheduler):
                 self.look(tune_controller)
             for trial in tune_controller.get_live_trials():
                 tune_controller.resume_trial(trial)
+
+
+class Process(subprocess.Popen):
+    def __exit__(self, kind, *details):
+        if kind:  # A failed test must not wait for it.
+            self.kill()
+        super().__exit__(kind, *details)

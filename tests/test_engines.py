@@ -9,10 +9,20 @@ from support import history, notes, repeated_steps, wait_until
 from tuneyard import tune
 
 
-@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
+@pytest.fixture(
+    params=[
+        "local",
+        pytest.param("ray", marks=pytest.mark.ray),
+        pytest.param("slurm", marks=pytest.mark.slurm),
+    ]
+)
 def program(request, script):
     if request.param == "local":
         return lambda source: script(source, "tuneyard.init(num_cpus=2, num_gpus=1)")
+    if request.param == "slurm":
+        request.getfixturevalue("slurm")
+        engine = "tuneyard.Slurm(cpus=2, gpus=1, memory='2GB')"
+        return lambda source: script(source, f"tuneyard.init(engine={engine})")
     request.getfixturevalue("ray_environment")
     init = request.getfixturevalue("ray_cluster").init
     return lambda source: script(source, init)

@@ -7,17 +7,19 @@ from tuneyard.common.lazy import on_first_use
 if TYPE_CHECKING:
     from tuneyard import tune
     from tuneyard.driver.runtime import init
+    from tuneyard.engines.slurm.settings import Slurm
     from tuneyard.services import service
     from tuneyard.worker.context import should_checkpoint
     from tuneyard.worker.crew import run_workers
 
 __version__ = "0.1.0"
-__all__ = ["init", "run_workers", "service", "should_checkpoint", "tune"]
+__all__ = ["Slurm", "init", "run_workers", "service", "should_checkpoint", "tune"]
 
 # Every helper process imports this package, and needs none of these.
 __getattr__ = on_first_use(
     __name__,
     {
+        "Slurm": "tuneyard.engines.slurm.settings",
         "init": "tuneyard.driver.runtime",
         "run_workers": "tuneyard.worker.crew",
         "service": "tuneyard.services",

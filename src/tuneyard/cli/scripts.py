@@ -15,7 +15,7 @@ from tuneyard.tune.logger import TBXLoggerCallback
 def run(script: str, arguments: list[str], engine: str | None) -> None:
     """Run it as `python` would, in this process, so that its exit status is its own."""
     redirect.install()
-    if engine == "local":
+    if engine in ("local", "slurm"):
         redirect.keep_local()
     if importlib.util.find_spec("tensorboardX") and not os.environ.get(
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"

@@ -113,4 +113,13 @@ class Displaced(Struct, frozen=True):
     claim: int
 
 
-Command = Displaced | Order | Changed | Warned | Unpaused | Placed | Refused
+class Evicted(Struct, frozen=True):
+    """A trial has given way to a recall."""
+
+    trial: int
+    reason: str
+    how: str
+    lost_work: bool = False
+
+
+Command = Evicted | Displaced | Order | Changed | Warned | Unpaused | Placed | Refused

@@ -22,6 +22,8 @@ class Recall(Struct, frozen=True):
     """The node itself is going, so a process cannot stay parked on it."""
     overdue: bool = False
     """Its deadline has come, and work may be thrown away."""
+    except_for: Share | None = None
+    """What is withheld as well, but is in no such hurry."""
 
 
 class Withheld(Struct, frozen=True):
@@ -29,6 +31,12 @@ class Withheld(Struct, frozen=True):
 
     share: Share
     recall: Recall | None = None
+
+
+class Idle(Struct, frozen=True):
+    """Only parked processes keep the engine from giving this node back."""
+
+    node: str
 
 
 class Starved(Struct, frozen=True):
@@ -130,6 +138,7 @@ Event = (
     Granted
     | Occupied
     | Withheld
+    | Idle
     | Starved
     | Seated
     | Submitted

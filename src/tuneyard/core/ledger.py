@@ -1,9 +1,10 @@
 """What has been granted, what is booked, and where a request fits."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 
 from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, Request, Share, format_amount
 
@@ -16,12 +17,29 @@ class Stock:
 
     amounts: Counter[str] = field(default_factory=Counter)
     gpus: Counter[str] = field(default_factory=Counter)
+    _by_amount: dict[int, dict[str, None]] | None = field(default=None, compare=False)
 
     def add(self, share: Share, sign: int) -> None:
         for name, amount in share.amounts.items():
             self.amounts[name] += sign * amount
         for device, amount in share.gpus.items():
-            self.gpus[device] += sign * amount
+            before = self.gpus[device]
+            after = self.gpus[device] = before + sign * amount
+            if (index := self._by_amount) is not None:
+                index.get(before, {}).pop(device, None)
+                if not index.get(before, True):
+                    del index[before]
+                index.setdefault(after, {})[device] = None
+
+    def cards_with(self, least: int) -> Iterator[str]:
+        """Those with at least this much, the fullest first, at a cost that ignores the others."""
+        if self._by_amount is None:
+            self._by_amount = {}
+            for device, amount in self.gpus.items():
+                self._by_amount.setdefault(amount, {})[device] = None
+        for amount in sorted(self._by_amount):
+            if amount >= least:
+                yield from self._by_amount[amount]
 
     def copy(self) -> "Stock":
         return Stock(self.amounts.copy(), self.gpus.copy())
@@ -49,10 +67,9 @@ class Node:
     def fit(self, request: Request, stock: Stock) -> Share | None:
         if any(stock.amounts[name] < amount for name, amount in request.amounts.items()):
             return None
-        room: Mapping[str, int] = stock.gpus
-        if self.seats and stock is self.free:
-            room = {card: amount for card, amount in room.items() if not self.is_full(card)}
-        gpus = self._pack(request.gpus, room)
+        if request.safe and self.revocable:
+            return None
+        gpus = self._pack(request.gpus, stock, seated=bool(self.seats) and stock is self.free)
         return None if gpus is None else Share(self.name, request.amounts, gpus)
 
     def shortfall(self, request: Request, stock: Stock) -> tuple[str, str]:
@@ -64,26 +81,24 @@ class Node:
         there = format_amount(GPU, sum(max(room, 0) for room in stock.gpus.values()))
         if self.exclusive and min(request.gpus) < WHOLE:
             return needed, f"{there}, but a card in exclusive mode cannot be shared"
-        if stock is self.free and self._pack(request.gpus, stock.gpus):
+        if stock is self.free and self._pack(request.gpus, stock, seated=False):
             return needed, f"{there}, but {_FULL}"
         if sum(stock.gpus.values()) >= sum(request.gpus):
             return needed, f"{there}, but not in large enough pieces"
         return needed, there
 
-    def _pack(self, pieces: tuple[int, ...], room: Mapping[str, int]) -> dict[str, int] | None:
+    def _pack(self, pieces: tuple[int, ...], stock: Stock, seated: bool) -> dict[str, int] | None:
         """Put each piece on the fullest device that holds it, which keeps whole cards free."""
         taken: dict[str, int] = {}
         for piece in sorted(pieces, reverse=True):
-            left = {
-                device: amount - taken.get(device, 0)
-                for device, amount in room.items()
-                if amount - taken.get(device, 0) >= piece
-                and (piece == WHOLE or device not in self.exclusive)
-            }
-            if not left:
+            for card in chain(taken if piece < WHOLE else (), stock.cards_with(piece)):
+                shareable = piece == WHOLE or card not in self.exclusive
+                fits = stock.gpus[card] - taken.get(card, 0) >= piece
+                if fits and shareable and not (seated and self.is_full(card)):
+                    taken[card] = taken.get(card, 0) + piece
+                    break
+            else:
                 return None
-            device = min(left, key=left.__getitem__)
-            taken[device] = taken.get(device, 0) + piece
         return taken
 
 

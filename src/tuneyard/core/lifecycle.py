@@ -92,6 +92,7 @@ class Process:
     """It is carrying out an order, after which it will wait again."""
     parked: bool = False
     dismissed: bool = False
+    dismissed_waiting: bool = False
     killed: bool = False
     saved: bool = False
     """The trial's checkpoint holds all of its work."""
@@ -112,8 +113,8 @@ class Process:
     """Booked for what it is known to ask for later."""
     giving_way: str = ""
     """Why it should pause, whatever its goal."""
-    recalled: bool = False
-    """It gives way to a recall, which cannot wait for its next report."""
+    recalled: str = ""
+    """The reason of the recall to which it gives way. That cannot wait for its next report."""
     frozen: bool = False
     mid_step: bool = False
     """It was frozen before it had reported, so it expects no answer."""
@@ -156,6 +157,7 @@ class TrialState:
     phase: Phase = Phase.QUEUED
     process: Process | None = None
     reason: str = ""
+    has_saved: bool = False
     nested: tuple[Request, ...] = ()
     """What it will ask for once it runs. It starts only with room for that too."""
     yields_to: Claim | None = None

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from tuneyard.core import claims, demand, events, recalls
 from tuneyard.core.admission import Rank
-from tuneyard.core.commands import Command, Warned
+from tuneyard.core.commands import Command, Evicted, Warned
 from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
 from tuneyard.core.resources import MEMORY, Need, Request, Share
 from tuneyard.core.settling import INTERRUPTED, RESIZED, settle
@@ -69,6 +69,14 @@ class Core:
         fits = state.admission.has_room(request, reclaimable)
         return fits and not state.parking.is_crowded(len(state.running))
 
+    def is_revocable(self, trial: int) -> bool:
+        process = self.trials[trial].process
+        return process is not None and self.ledger.nodes[process.told.node].revocable
+
+    def owed(self) -> list[Share]:
+        """What we hold beyond our grants, on each node."""
+        return [recalls.owed(self._state, node) for node in self.ledger.nodes]
+
     def balance(self, upcoming: Sequence[Request]) -> tuple[list[Need], list[Share]]:
         return demand.balance(self._state, upcoming)
 
@@ -110,6 +118,10 @@ class Core:
                     state.recalls[share.node] = recall
                 elif state.recalls.pop(share.node, None):
                     recalls.lift(state)
+            case events.Idle():
+                for trial, process in self.parking.resting():
+                    if process.told.node == event.node and process.storable:
+                        state.evict(trial, process, "stored, so that its idle node can go")
             case events.Starved():
                 state.starved, state.stirred = event.starved, True
             case events.Seated():
@@ -166,6 +178,7 @@ class Core:
             return
         process.saved, process.can_save = event.saved, event.can_save and not process.frozen
         process.at_risk = event.at_risk
+        self.trials[event.trial].has_saved |= event.saved or event.can_save
         if process.mid_step:  # It crossed with the order to freeze, whose reply is still to come.
             process.mid_step = False
             return
@@ -239,7 +252,15 @@ class Core:
         state.stop_running(trial)
         self.parking.refund(trial)
         state.revisit_waiting()
-        if outcome is Outcome.RETURNED and not process.dismissed:
+        finished = outcome is Outcome.RETURNED and not process.dismissed
+        if process.recalled and not finished and trial.goal is not Goal.STOP:
+            lost = not (process.saved and process.dismissed_waiting)
+            how = "killed" if lost else "stored"
+            state.commands.append(Evicted(trial.number, process.recalled, how, lost))
+            safely = Request(trial.request.amounts, trial.request.gpus, safe=True)
+            if not (trial.has_saved or self.ledger.why_never(safely)):
+                trial.request = safely  # It would lose everything each time.
+        if finished:
             state.change(trial, Phase.DONE, "finished")
         elif self._is_failure(process, outcome):
             self._fail(trial)
@@ -253,7 +274,8 @@ class Core:
 
     def _is_failure(self, process: Process, outcome: Outcome) -> bool:
         # Whoever signals the driver to drain often signals every process under it too.
-        if self.draining or outcome is Outcome.LOST:
+        # The same goes for a job that is being preempted.
+        if self.draining or outcome is Outcome.LOST or process.recalled:
             return False
         if outcome is Outcome.RAISED:
             return True

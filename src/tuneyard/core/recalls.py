@@ -16,7 +16,7 @@ def owed(state: State, name: str) -> Share:
 
 
 def vacate(state: State, name: str, recall: Recall) -> None:
-    debt = owed(state, name)
+    debt = owed(state, name).beyond(recall.except_for or Share(name))
     # Those already on their way come first, so that asking again picks nobody else.
     holders = sorted(
         state.processes(), key=lambda h: (not _is_going(h[1]), h[1].at_risk, -h[0].number)
@@ -39,12 +39,12 @@ def lift(state: State) -> None:
     """Let those who have not yet gone stay, now that nothing is owed."""
     for trial, process in state.running.items():
         if process.recalled and not process.dismissed:
-            process.recalled, process.giving_way = False, ""
+            process.recalled = process.giving_way = ""
             state.unsettled[trial] = None
 
 
 def _is_going(process: Process) -> bool:
-    return process.dismissed or process.recalled
+    return process.dismissed or bool(process.recalled)
 
 
 def _move(state: State, trial: TrialState, process: Process, recall: Recall) -> None:
@@ -55,6 +55,7 @@ def _move(state: State, trial: TrialState, process: Process, recall: Recall) -> 
                 if process.waiting and process.saved
                 else ", losing its work since its checkpoint"
             )
+            process.recalled = recall.reason
             state.dismiss(trial, process, f"killed{loss}: {recall.reason}", at_once=True)
         elif not process.killed:
             state.commands.append(Dismiss(trial.number, trial.attempt, False, at_once=True))
@@ -63,9 +64,10 @@ def _move(state: State, trial: TrialState, process: Process, recall: Recall) -> 
         return
     elif recall.whole_node or process.parked:
         if not process.unwanted:
+            process.recalled = recall.reason
             state.evict(trial, process, f"stored: {recall.reason}")
     elif not process.recalled:
-        process.recalled, process.giving_way = True, recall.reason
+        process.recalled = process.giving_way = recall.reason
         state.unsettled[trial] = None
         if state.parking.budget and not (process.waiting or process.busy or process.has_workers):
             process.frozen = process.mid_step = True

@@ -19,6 +19,8 @@ class Request(Struct, frozen=True):
     amounts: Mapping[str, int] = {}
     gpus: tuple[int, ...] = ()
     """Pieces of at most one GPU. Each must fit on a single device."""
+    safe: bool = False
+    """It must not go on a node that is revocable."""
 
 
 class Share(Struct, frozen=True):

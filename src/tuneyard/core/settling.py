@@ -2,6 +2,7 @@
 
 from tuneyard.core import claims
 from tuneyard.core.commands import (
+    Evicted,
     Measure,
     Proceed,
     Reshare,
@@ -156,6 +157,9 @@ def _park(state: State, trial: TrialState, process: Process, footprint: Footprin
         tier = "suspended" if footprint.suspended else "parked"
         why = f": {process.giving_way}" if process.giving_way else ""
         state.rest(trial, f"{tier}, holding {format_bytes(size)}{why}")
+        if process.recalled:
+            state.commands.append(Evicted(trial.number, process.recalled, tier))
+            process.recalled = ""
 
 
 def _why_leave(state: State, process: Process) -> str:

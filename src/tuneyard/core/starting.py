@@ -56,7 +56,7 @@ def serve(state: State, slots: int | None, in_order: bool) -> bool:
 def _run(state: State, trial: TrialState, booking: Booking) -> None:
     if process := trial.process:
         process.held, process.parked = process.held.union(process.told), False
-        process.giving_way, process.recalled = "", False
+        process.giving_way = process.recalled = ""
         state.parking.refund(trial)
         state.change(trial, Phase.RUNNING, "woken")
         state.unsettled[trial] = None

@@ -118,6 +118,7 @@ class State:
                 at_once or process.suspended,
             )
         )
+        process.dismissed_waiting = process.waiting
         process.waiting, process.dismissed = False, True
 
     def evict(self, trial: TrialState, process: Process, reason: str) -> None:

@@ -1,11 +1,13 @@
 """Taking in what the agents say."""
 
+import time
+
 from tuneyard.common.nested import Metrics, flatten
 from tuneyard.common.plain import plain
 from tuneyard.core.events import Exited, Measured, Occupied, Reported
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.driver.registry import Registry
-from tuneyard.engines.base import Capacity, FromEngine
+from tuneyard.engines.base import Borrowed, Capacity, FromEngine
 from tuneyard.node.messages import (
     About,
     Examined,
@@ -58,6 +60,8 @@ def hear(registry: Registry, message: FromEngine) -> None:
             registry.tell_all(registry.shares.reconsider_waiting())
         case Capacity():
             registry.tell(message.event)
+        case Borrowed():
+            registry.mark_borrowed(message.trials)
         case Notice():
             registry.notices.tell(message.text, message.text)
     registry.grant_wishes()
@@ -66,7 +70,7 @@ def hear(registry: Registry, message: FromEngine) -> None:
 def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str, int]) -> None:
     metrics, staged, step = report.metrics, report.staged, report.progress.step
     registry.disk.release(trial)
-    trial.can_save = report.can_save
+    trial.can_save, trial.heard_at = report.can_save, time.time()
     if report.can_resume and not trial.can_resume:
         trial.can_resume = True
         registry.experiment.touch(trial)
@@ -83,6 +87,12 @@ def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str,
         # A checkpoint that it cannot load is no better for being written again.
         can_save = report.can_save and (saved or not current)
         registry.tell(Reported(trial.number, trial.attempt, saved, can_save, at_risk))
+    if not (report.can_resume or report.last) and registry.core.is_revocable(trial.number):
+        registry.notices.tell(
+            "scavenging",
+            f"{trial} runs in a scavenger job and never loads a checkpoint, so a preemption would "
+            "lose all of its work. Report checkpoints, and load them with tune.get_checkpoint().",
+        )
     if metrics is not None:
         _judge(registry, trial, step, metrics)
         if peaks:

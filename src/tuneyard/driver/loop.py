@@ -44,7 +44,7 @@ class Driver:
         experiment = self._experiment = registry.experiment
         self._helpers = registry.nesting.helpers
         self._desk = Desk(str(experiment.folder), registry.nesting, self._pump)
-        self._supply = Supply(engine, self._core)
+        self._supply = Supply(engine, self._core, experiment.trials)
         self._searcher_is_silent = False
         self._unheard: list[FromEngine] = []
         self._factory = TrialFactory(

@@ -1,7 +1,8 @@
 """Keeping the trials in step with the core: what it is told, and what follows from its answers."""
 
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Container, Iterable
 
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
@@ -10,6 +11,7 @@ from tuneyard.core.commands import (
     Changed,
     Command,
     Displaced,
+    Evicted,
     Order,
     Placed,
     Refused,
@@ -132,6 +134,14 @@ class Registry:
                     self.experiment.touch(trial)
                 self.tell_all(self.shares.edited(trial))
 
+    def mark_borrowed(self, numbers: Container[int]) -> None:
+        for state in self.core.running:
+            trial = self.experiment.trials[state.number]
+            if trial.borrowed != (state.number in numbers):
+                trial.borrowed = not trial.borrowed
+                self.experiment.log(trial, "borrowing" if trial.borrowed else "owning", "")
+                self.reporter.lent(trial)
+
     def place_claims(self) -> None:
         self._apply(self.core.place_claims())
 
@@ -162,6 +172,8 @@ class Registry:
                 self._changed(trial, command, failure)
             elif isinstance(command, Warned):
                 self.notices.tell(command.topic, f"{trial} {command.text}")
+            elif isinstance(command, Evicted):
+                self._evicted(trial, command)
             elif isinstance(command, Unpaused):
                 self.control.mark_paused(trial, False)
             else:
@@ -177,7 +189,10 @@ class Registry:
         trial.status = _STATUSES.get(change.phase, trial.status)
         self.experiment.log(trial, change.phase.name.lower(), change.reason)
         self._tally.update(trial)
+        if change.phase is Phase.RUNNING:
+            trial.heard_at = time.time()
         if trial.status != Trial.RUNNING:
+            trial.borrowed = False
             self.experiment.close_files(trial)
             self.shares.left(trial)
         if (trial.status == Trial.PAUSED) != (trial in self._resting):
@@ -197,6 +212,15 @@ class Registry:
             self.control.mark_paused(trial, False)
             self.advisors.concluded(trial, was_running)
             self.reporter.ended(trial)
+
+    def _evicted(self, trial: Trial, eviction: Evicted) -> None:
+        lost = trial.work_at_risk() if eviction.lost_work else 0.0
+        self.experiment.log(trial, "evicted", f"{eviction.how}: {eviction.reason}", lost)
+        loss = f"{lost:.1f} s of work" if eviction.lost_work else "no work"
+        self.notices.tell(
+            f"evicted {trial} {time.time()}",
+            f"{trial} was {eviction.how}, and lost {loss}: {eviction.reason}. It resumes first.",
+        )
 
     def _failed(self, trial: Trial, failure: Failure) -> None:
         self.experiment.add_failure(trial, failure)

@@ -1,14 +1,18 @@
 """Where this process runs its experiments."""
 
 import math
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tuneyard.common.errors import check_count, check_number
+from tuneyard.common.notices import Notices
 from tuneyard.engines.base import Engine
 from tuneyard.engines.local import LocalEngine
+from tuneyard.engines.slurm import settings as slurm
+from tuneyard.engines.slurm.settings import Slurm
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class _Choice:
 
 
 _choice = _Choice()
+_notices = Notices()
 _default_engine: Any = None
 
 
@@ -36,7 +41,7 @@ def init(
     num_gpus: int | None = None,
     memory: int | None = None,
     resources: Mapping[str, float] | None = None,
-    engine: str | None = None,
+    engine: str | Slurm | None = None,
     address: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     preload: bool = True,
@@ -44,18 +49,23 @@ def init(
 ) -> None:
     """Say where later experiments run. What is left out is detected; calling is optional.
 
-    The engine is "local", or "ray" if the program has called `ray.init`. `memory` is in bytes, and
-    `resources` declares custom ones. With `preload=False`, every trial imports its libraries
-    itself. With `wait_for_memory=False`, memory that other programs hold counts as free.
+    The engine is "local", or "ray" if the program has called `ray.init`; or a `Slurm`, which
+    "slurm" reads from tuneyard.toml. `memory` is in bytes, and `resources` declares custom ones.
+    With `preload=False`, every trial imports its libraries itself. With `wait_for_memory=False`,
+    memory that other programs hold counts as free.
     """
     global _choice
-    if engine not in (None, "local", "ray"):
-        raise ValueError(f'engine must be "local" or "ray", not {engine!r}.')
+    if engine not in (None, "local", "ray", "slurm") and not isinstance(engine, Slurm):
+        raise ValueError(
+            f'engine must be "local", "ray", "slurm" or a tuneyard.Slurm, not {engine!r}.'
+        )
     if engine != "ray" and (address or runtime_env):
         raise ValueError('address and runtime_env are for engine="ray".')
     _check_capacity(num_cpus, num_gpus, memory, resources or {})
     capacity = num_cpus, num_gpus, memory, dict(resources or {})
     declared = capacity != (None, None, None, {})
+    if declared and (engine == "slurm" or isinstance(engine, Slurm)):
+        raise ValueError("On Slurm the capacity is that of the jobs: give it to tuneyard.Slurm.")
     if engine == "ray":
         ours = {
             "num_cpus": num_cpus,
@@ -81,6 +91,18 @@ def make_engine() -> Engine:
         from tuneyard.engines.ray.engine import RayEngine
 
         return RayEngine(**_choice.options)
+    if engine != "local":
+        from tuneyard.engines.slurm.engine import SlurmEngine
+
+        return SlurmEngine(engine if isinstance(engine, Slurm) else slurm.load(), **_choice.options)
+    if pool := os.environ.get("TUNEYARD_POOL"):
+        from tuneyard.engines.pool import PoolEngine
+
+        if _choice.capacity:
+            _notices.tell(
+                "capacity", "The pool decides the capacity, so what init() declared is ignored."
+            )
+        return PoolEngine(pool, **_choice.options)
     return LocalEngine(*_choice.capacity, **_choice.options)
 
 

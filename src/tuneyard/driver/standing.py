@@ -131,7 +131,7 @@ class _Standing:
 
 def _shared_folder(engine: Engine) -> str | None:
     """There is no storage_path yet. The home is the likeliest to be on every node."""
-    return os.path.expanduser("~") if engine.elastic else None
+    return os.path.expanduser("~") if engine.is_remote else None
 
 
 service.in_driver = desk

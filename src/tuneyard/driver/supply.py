@@ -8,6 +8,7 @@ from tuneyard.core.machine import Core
 from tuneyard.core.resources import Need, Request
 from tuneyard.driver.helpers import Helpers
 from tuneyard.engines.base import Books, Cede, Engine
+from tuneyard.store.trial import Trial
 
 _INTERVAL = 0.02
 _PATIENCE = 5.0
@@ -15,7 +16,8 @@ _PATIENCE = 5.0
 
 
 class Supply:
-    def __init__(self, engine: Engine, core: Core) -> None:
+    def __init__(self, engine: Engine, core: Core, trials: Sequence[Trial] = ()) -> None:
+        self._trials = trials
         self._engine = engine
         self._core = core
         self._due = 0.0
@@ -29,8 +31,14 @@ class Supply:
     def balance(self, upcoming: Sequence[Request]) -> Iterator[Event]:
         now = time.monotonic()
         needs, spare = self._core.balance(upcoming)
-        at_risk = {trial.number: (p.told, p.at_risk) for trial, p in self._core.running.items()}
-        yield from (change.event for change in self._engine.balance(Books(needs, spare, at_risk)))
+        at_risk = {
+            state.number: (process.told, self._trials[state.number].work_at_risk())
+            for state, process in self._core.running.items()
+        }
+        yield from (
+            change.event
+            for change in self._engine.balance(Books(needs, spare, self._core.owed(), at_risk))
+        )
         if (first := needs[0] if needs else None) != self._first:
             self._first, self._first_since = first, now
         if (starved := now - self._first_since > _PATIENCE and first is not None) != self._starved:

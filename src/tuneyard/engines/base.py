@@ -3,14 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tuneyard.core.events import Granted, Withheld
+from tuneyard.core.events import Granted, Idle, Withheld
 from tuneyard.core.resources import Grant, Need, Share
 from tuneyard.node.messages import FromAgent, ToAgent
 from tuneyard.worker.program import Program
 
 
 class Capacity(NamedTuple):
-    event: Granted | Withheld
+    event: Granted | Withheld | Idle
+
+
+class Borrowed(NamedTuple):
+    """The trials that run on capacity that may be recalled."""
+
+    trials: frozenset[int]
 
 
 class Cede(NamedTuple):
@@ -25,16 +31,19 @@ class Books(NamedTuple):
 
     needs: Sequence[Need]
     spare: Sequence[Share]
+    owed: Sequence[Share]
+    """What is still in use of the capacity that has been withheld."""
     at_risk: Mapping[int, tuple[Share, float]]
     """By trial, each running share and the seconds of work that its checkpoint lacks."""
 
 
-FromEngine = FromAgent | Capacity
+FromEngine = FromAgent | Capacity | Borrowed
 
 
 class Engine:
     elastic = False
     """Whether it grants piece by piece. Its grants then start out withheld."""
+    is_remote = False
 
     def set_aside(self, share: Share) -> None:
         """Leave out of the grants what this program holds through another engine of this kind."""

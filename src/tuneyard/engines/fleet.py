@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,9 +15,10 @@ from tuneyard.common.errors import StorageError
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import Share
 from tuneyard.node.link import DRIVER_PATIENCE, Hub
-from tuneyard.node.messages import Foreign, FromAgent, Gone, Launch, ToAgent
+from tuneyard.node.messages import Foreign, FromAgent, Gone, Heard, Launch, ToAgent
 from tuneyard.node.remote import Boot, Hello, Quit, Serve, Terminated, from_remote
 from tuneyard.store.trial import Failure
+from tuneyard.worker.messages import Report, Staged
 from tuneyard.worker.program import Program
 
 _CLOSING = 10.0
@@ -30,16 +32,26 @@ class Remote:
     """None until it has said hello."""
     warning: str = ""
     """The signal that told it that its node is going."""
-    attempts: set[tuple[int, int]] = field(default_factory=set)
+    attempts: dict[tuple[int, int], float] = field(default_factory=dict)
+    """Each with the time of its start or its latest checkpoint."""
 
 
 class Fleet:
-    def __init__(self, host: str, program: Program, preload: bool, wait_for_memory: bool) -> None:
+    def __init__(
+        self,
+        host: str,
+        program: Program,
+        preload: bool,
+        wait_for_memory: bool,
+        bind: str | None = None,
+    ) -> None:
+        self.stretches: deque[float] = deque(maxlen=16)
+        """How long recent attempts took to get to a checkpoint, or to their end."""
         self.remotes: dict[str, Remote] = {}
         """By node."""
         self._host, self._secret = host, tls.own_secret()
         self._serve = Serve(replace(program, secret=self._secret), preload, wait_for_memory)
-        self._hub = Hub(host, self._secret)
+        self._hub = Hub(host if bind is None else bind, self._secret)
         self._by_name: dict[str, Remote] = {}
         self._homes: dict[tuple[int, int], Remote] = {}
         self._news: list[FromAgent] = []
@@ -60,7 +72,7 @@ class Fleet:
                 self._news.append(Gone(*attempt, Outcome.LOST))
                 return
             self._homes[attempt] = remote
-            remote.attempts.add(attempt)
+            remote.attempts[attempt] = time.monotonic()
         if home := self._homes.get(attempt):
             self._hub.send(home.name, msgpack.encode(message))
 
@@ -122,8 +134,13 @@ class Fleet:
                 self.lose(remote.node, f"The agent on {remote.node} has ended.")
             case Foreign(share):
                 self._news.append(Foreign(replace(share, node=remote.node)))
-            case _:
+            case Heard(message=Report(staged=Staged())) | Gone():
+                attempt, now = (message.trial, message.attempt), time.monotonic()
+                if message.trial >= 0:
+                    self.stretches.append(now - remote.attempts[attempt])
+                remote.attempts[attempt] = now
                 if isinstance(message, Gone):
-                    remote.attempts.discard((message.trial, message.attempt))
-                    del self._homes[message.trial, message.attempt]
+                    del remote.attempts[attempt], self._homes[attempt]
+                self._news.append(message)
+            case _:
                 self._news.append(message)

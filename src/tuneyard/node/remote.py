@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -31,6 +32,8 @@ class Boot(msgspec.Struct, frozen=True):
     gpus: int
     host: str = ""
     """Where other nodes reach it. By default, the address from which it reaches the driver."""
+    sentinel: list[str] = []
+    """A command that prints a line, and then ends only when the node is about to go."""
 
 
 class Serve(Message, frozen=True):
@@ -69,11 +72,13 @@ class _Remote:
     def __init__(self, boot: Boot) -> None:
         self._boot = boot
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._orphaned = False
         self._signals: list[int] = []
         for number in _WARNINGS:
             signal.signal(number, lambda received, _: self._signals.append(received))
         ringer, bell = socket.socketpair()
         self._ringer, self._bell = (Channel(end, msgpack.Decoder(int)) for end in (ringer, bell))
+        self._sentinel = _post(boot.sentinel) if boot.sentinel else None
         self._spoke = Spoke(boot.address, boot.secret, boot.name, self._deliver)
 
     def run(self) -> None:
@@ -84,11 +89,11 @@ class _Remote:
                 self._serve(agent, serve.wait_for_memory)
             finally:
                 agent.close()
-        if self._spoke.cause and not serve:
+        if not serve:
             sys.exit(f"tuneyard agent: {self._spoke.cause}")
         self._spoke.send(msgpack.encode(Quit()))
         with contextlib.suppress(queue.Empty):  # The driver hangs up once it has heard that.
-            while self._spoke.cause == "" and self._inbox.get(timeout=5):
+            while not self._orphaned and self._inbox.get(timeout=5):
                 pass
 
     def _start(self, serve: Serve) -> Agent | None:
@@ -128,6 +133,9 @@ class _Remote:
                     message = replace(message, share=_renamed(message.share, real))
                 agent.handle(message)
             heard = agent.poll(_TICK)
+            if self._sentinel and self._sentinel.poll() is not None:
+                self._sentinel = None
+                self._signals.append(signal.SIGTERM)
             while self._signals:
                 self._spoke.send(
                     msgpack.encode(Terminated(signal.Signals(self._signals.pop()).name))
@@ -139,8 +147,16 @@ class _Remote:
                     self._spoke.send(msgpack.encode(Foreign(_renamed(said.share, numbers))))
 
     def _deliver(self, payload: bytes | None) -> None:
+        self._orphaned = payload is None
         self._inbox.put(payload)
         self._ringer.send(0)
+
+
+def _post(command: list[str]) -> "subprocess.Popen[bytes]":
+    sentinel = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if not (sentinel.stdout and sentinel.stdout.readline()):
+        sys.exit(f"tuneyard agent: {command[0]} failed with status {sentinel.wait()}")
+    return sentinel
 
 
 def _renamed(share: Share, names: dict[str, str]) -> Share:

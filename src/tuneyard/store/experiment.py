@@ -142,8 +142,8 @@ class Experiment:
         self.touch(trial)
 
     @_writes
-    def log(self, trial: Trial, phase: str, reason: str) -> None:
-        self.journal.add_event(trial, phase, reason)
+    def log(self, trial: Trial, phase: str, reason: str, lost: float = 0.0) -> None:
+        self.journal.add_event(trial, phase, reason, lost)
         self.touch(trial)
 
     @_writes

@@ -34,7 +34,7 @@ CREATE TABLE checkpoints (
     trial INTEGER, number INTEGER, record BLOB, PRIMARY KEY (trial, number)
 ) WITHOUT ROWID;
 CREATE TABLE litter (path TEXT);
-CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT);
+CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT, lost REAL);
 CREATE TABLE states (owner TEXT, key TEXT, pickled BLOB, UNIQUE (owner, key));
 """
 
@@ -98,9 +98,9 @@ class Journal:
         pickled = pickling.pack(configs, f"the config of {trial}")
         self._sql("REPLACE INTO configs VALUES (?, ?)", (trial.number, pickled))
 
-    def add_event(self, trial: Trial, phase: str, reason: str) -> None:
-        row = (trial.number, time.time(), phase, reason)
-        self._sql("INSERT INTO events VALUES (?, ?, ?, ?)", row)
+    def add_event(self, trial: Trial, phase: str, reason: str, lost: float) -> None:
+        row = (trial.number, time.time(), phase, reason, lost)
+        self._sql("INSERT INTO events VALUES (?, ?, ?, ?, ?)", row)
 
     def add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
         row = (trial.number, step, trial.attempt, msgpack.encode(metrics))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import sys
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar
@@ -94,6 +95,10 @@ class Trial:
     """Its scheduler has chosen its share."""
     can_resume: bool = False
     """It has been seen to look for a checkpoint."""
+    borrowed: bool = False
+    """It runs on capacity that may be recalled."""
+    heard_at: float = 0.0
+    """When it last started, woke or reported."""
     can_save: bool = False
     """It saves when it is asked to, as a class does."""
     step: int = 0
@@ -155,6 +160,12 @@ class Trial:
     @property
     def error_file(self) -> str | None:
         return os.path.join(self.path, ERROR_FILE) if self.failure else None
+
+    def work_at_risk(self) -> float:
+        """The seconds of work that a running trial would lose if it were killed now."""
+        kept = self.resume_point.progress.seconds if self.resume_point and self.can_resume else 0
+        reported: float = self.last_result.get("time_total_s", 0)
+        return max(0.0, reported - kept) + time.time() - self.heard_at
 
     def has_checkpoint(self) -> bool:
         return self.resume_from is not None

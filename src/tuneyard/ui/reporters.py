@@ -33,6 +33,9 @@ class Reporter:
     def reported(self, trial: Trial) -> None:
         pass
 
+    def lent(self, trial: Trial) -> None:
+        """It has begun, or ceased, to run on borrowed capacity."""
+
     def ended(self, trial: Trial) -> None:
         pass
 
@@ -59,6 +62,9 @@ class Lines(Reporter):
     def reported(self, trial: Trial) -> None:
         if self._every_result:
             say(f"{trial} step {trial.step}{self._score(trial)}")
+
+    def lent(self, trial: Trial) -> None:
+        say(f"{trial} {'runs' if trial.borrowed else 'no longer runs'} on borrowed capacity")
 
     def ended(self, trial: Trial) -> None:
         verb = "failed" if trial.status == Trial.ERROR else "finished"

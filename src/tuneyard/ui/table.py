@@ -65,7 +65,10 @@ def _trials(tally: Tally, rows: int) -> Table:
     for trial in [*live, *reversed(tally.recent)][:rows]:
         table.add_row(
             f"{trial.number:05d}",
-            Text(trial.status.lower(), style=_COLOURS.get(trial.status, "dim")),
+            Text(
+                "borrowing" if trial.borrowed else trial.status.lower(),
+                style=_COLOURS.get(trial.status, "dim"),
+            ),
             str(trial.step),
             f"{trial.last_result.get('time_total_s', 0):.1f}s",
             show(tally.score(trial)),

@@ -53,6 +53,7 @@ class Tally:
         others = {
             "failed": self.failed,
             "running": statuses.count(Trial.RUNNING),
+            "of them borrowing": sum(trial.borrowed for trial in self.live.values()),
             "paused": statuses.count(Trial.PAUSED),
             "waiting": statuses.count(Trial.PENDING),
         }

@@ -21,7 +21,7 @@ from tuneyard.core.lifecycle import Outcome
 from tuneyard.worker import messages, runner
 from tuneyard.worker.libraries import ImportWatch
 from tuneyard.worker.program import Program, log_paths
-from tuneyard.worker.session import Dismissed, Session
+from tuneyard.worker.session import Dismissed, Session, outlast_term
 
 _FILE = io.IOBase.__base__
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -79,7 +79,8 @@ def _freshen(program: Program, assignment: messages.Assignment) -> None:
     if program.start_in_trial_folder:
         os.chdir(assignment.folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Slurm sends TERM to every process of a job. The driver or the agent acts on it for all.
+    signal.signal(signal.SIGTERM, outlast_term if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
     faulthandler.enable()
     # Python reseeds `random` on a fork. These two would give every trial the same numbers.
     if numpy_random := sys.modules.get("numpy.random"):

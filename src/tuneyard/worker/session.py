@@ -163,7 +163,7 @@ class Session:
     def was_terminated(self) -> bool:
         with contextlib.suppress(OSError):
             self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
-        return self._terminated
+        return self._terminated and signal.getsignal(signal.SIGTERM) is not outlast_term
 
     def checkpoint_wanted(self) -> bool:
         if os.getpid() == self.pid and self._turn.acquire(blocking=False):
@@ -258,6 +258,13 @@ class Session:
 
     def _exit_now(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
+
+
+def outlast_term(number: int, frame: object) -> None:
+    """Not SIG_IGN, which children would inherit, so that nothing could terminate them."""
+    if Session.current and os.getpid() != Session.current.pid:
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
 
 
 def checked(metrics: Any) -> Metrics:

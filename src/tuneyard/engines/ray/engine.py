@@ -34,7 +34,7 @@ _MAX_RESTARTS = 3
 
 
 class RayEngine(Engine):
-    elastic = True
+    elastic = is_remote = True
 
     def __init__(self, preload: bool, wait_for_memory: bool) -> None:
         self._options = preload, wait_for_memory
@@ -66,12 +66,8 @@ class RayEngine(Engine):
 
     def start(self, program: Program) -> None:
         context = ray.get_runtime_context()
-        job = {"runtime_env": dict(context.runtime_env), "metadata": {}}
-        environment = {
-            "RAY_ADDRESS": context.gcs_address,
-            "RAY_NAMESPACE": context.namespace,
-            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
-        }
+        job = {"runtime_env": dict(context.runtime_env), "namespace": context.namespace}
+        environment = {"RAY_ADDRESS": context.gcs_address, inside.JOB_VARIABLE: json.dumps(job)}
         program = replace(
             program, environment=environment, set_up=[*program.set_up, inside.__name__]
         )

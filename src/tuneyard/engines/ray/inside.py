@@ -6,6 +6,7 @@ that we use of Ray Train's internals is in this module.
 
 import contextlib
 import functools
+import json
 import os
 import queue
 import socket
@@ -20,11 +21,14 @@ from tuneyard.worker.demands import as_demand
 from tuneyard.worker.messages import Disband, Remark, WorkersWanted
 from tuneyard.worker.session import Session
 
+JOB_VARIABLE = "TUNEYARD_RAY_JOB"
+
 _BEFORE_LENDING = 1.0
 _BEFORE_TELLING = 10.0
 
 
 def install() -> None:
+    after_import("ray", _wrap_init)
     after_import("ray", _wrap_get)
     after_import("ray.train.v2.api.data_parallel_trainer", _wrap_fit)
 
@@ -74,6 +78,12 @@ def _own_session() -> Session | None:
     if session and on_main and session.pid == os.getpid() and session.assignment.role is None:
         return None if session.has_workers or session.dismissed else session
     return None
+
+
+def _wrap_init(ray: Any) -> None:
+    """Ray calls this by itself at first use."""
+    job = json.loads(os.environ[JOB_VARIABLE])
+    ray.init = functools.partial(ray.init, ignore_reinit_error=True, **job)
 
 
 def _wrap_get(ray: Any) -> None:

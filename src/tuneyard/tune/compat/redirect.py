@@ -119,27 +119,25 @@ def _share_names(module: ModuleType) -> None:
     for name in _FUNCTIONS if module.__name__ == "ray.train" else ():
         setattr(module, name, _Either(name))
     for name in _SETTINGS:
-        setattr(module, name, _either_settings(getattr(module, name), getattr(tune, name)))
+        _fall_back(getattr(module, name), getattr(tune, name))
     vars(module).setdefault("Checkpoint", tune.Checkpoint)
 
 
-def _either_settings(theirs: type, ours: type) -> type:
-    """Ray's, which a Tuner can take as well, unless the arguments are such as only Tune has."""
+def _fall_back(theirs: Any, ours: type) -> None:
+    """A Tuner can take Ray's settings too. For arguments that only Tune has, make ours instead."""
 
-    class Settings(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            given = [*kwargs.values(), *(kwargs.get("callbacks") or ())]
-            if not any(
-                isinstance(v, tune.Callback | tune.CheckpointConfig | tune.FailureConfig)
-                for v in given
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        given = [*kwargs.values(), *(kwargs.get("callbacks") or ())]
+        if cls is theirs and given:
+            if any(
+                type(value).__module__.startswith("tuneyard.") or isinstance(value, tune.Callback)
+                for value in given
             ):
-                try:
-                    return theirs(*args, **kwargs)
-                except (DeprecationWarning, TypeError):
-                    pass
-            return ours(*args, **kwargs)
+                return ours(*args, **kwargs)
+            try:
+                vars(theirs)["__init__"](object.__new__(cls), *args, **kwargs)
+            except (DeprecationWarning, TypeError):
+                return ours(*args, **kwargs)
+        return object.__new__(cls)
 
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, theirs)
-
-    return Settings(theirs.__name__, (), {})
+    theirs.__new__ = staticmethod(new)

@@ -1,0 +1,121 @@
+"""Slurm's own commands. Users' values go in as arguments, and never through a shell."""
+
+import math
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuneyard.common.errors import TuneError
+from tuneyard.engines.slurm.settings import Slurm
+
+SENTINEL = ["srun", "--ntasks=1", "--overlap", "--quiet", "sh", "-c", "echo; exec sleep infinity"]
+"""A preemption or a time limit first signals a job's steps, and spares its batch script.
+
+So the agent and the trials run in the script, and this step is there to die in their place.
+"""
+
+_TIMEOUT = 120.0
+_PASSING = re.compile(
+    r"Unable to contact|timed out|temporarily|Connection refused|Zero Bytes", re.IGNORECASE
+)
+
+
+class UnreachableError(TuneError):
+    """The controller did not answer, and may yet."""
+
+
+class Listed(NamedTuple):
+    id: str
+    state: str
+    qos: str
+    reason: str
+    name: str
+
+
+def warning_time(limit: float) -> float:
+    """How long before its time limit a job's trials are told to leave."""
+    return min(300.0, limit / 4)
+
+
+def batch_script(settings: Slurm, boot_file: str) -> str:
+    start = f"exec {shlex.quote(sys.executable)} -m tuneyard.node.remote < {shlex.quote(boot_file)}"
+    return "\n".join(["#!/bin/bash", "set -e", *settings.setup, start, ""])
+
+
+def options(settings: Slurm, scavenger: bool, name: str, folder: str) -> list[str]:
+    limit, kind = settings.seconds, f"{settings.gpu_type}:" if settings.gpu_type else ""
+    values = {
+        "job-name": name,
+        "chdir": folder,
+        "output": "%j.log",
+        "nodes": 1,
+        "ntasks": 1,
+        "cpus-per-task": settings.cpus,
+        "gres": settings.gpus and f"gpu:{kind}{settings.gpus}",
+        "mem": settings.bytes and f"{math.ceil(settings.bytes / 2**20)}M",
+        "time": limit and math.ceil(limit / 60),
+        # With a limit of our own we watch the clock, since Slurm may signal a minute early.
+        "signal": None if limit else "USR1@300",
+        "partition": settings.partition,
+        "account": settings.account,
+        "qos": settings.scavenger_qos if scavenger else settings.qos,
+    }
+    # A requeued job would wait two minutes, and would bring a cancelled one back.
+    ours = ["--parsable", "--no-requeue", *(f"--{key}={v}" for key, v in values.items() if v)]
+    return [*ours, *settings.sbatch_options]
+
+
+def submit(arguments: Sequence[str], script: str) -> str:
+    return _run(["sbatch", *arguments], script).split()[-1].partition(";")[0]
+
+
+def list_own() -> list[Listed]:
+    """This user's jobs, the lately ended too."""
+    command = [
+        "squeue",
+        "--noheader",
+        f"--user={os.getuid()}",
+        "--states=all",
+        "--format=%i|%T|%q|%r|%j",
+    ]
+    rows = (line.split("|", 4) for line in _run(command).splitlines())
+    return [Listed(*row) for row in rows if len(row) == 5]
+
+
+def cancel(*which: str) -> None:
+    _run(["scancel", "--quiet", f"--user={os.getuid()}", *which])
+
+
+def _run(command: list[str], given: str = "") -> str:
+    # What an allocation around the driver has set would be taken for this job's own options.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SLURM_CONF")
+        or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_"))
+    }
+    try:
+        done = subprocess.run(
+            command,
+            input=given,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=_TIMEOUT,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise TuneError(
+            f"There is no {command[0]} here. Start on one of the cluster's login nodes."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise UnreachableError(f"{command[0]} gave no answer in {_TIMEOUT:g} s.") from None
+    if done.returncode:
+        kind = UnreachableError if _PASSING.search(done.stderr) else TuneError
+        raise kind(f"Slurm refuses `{shlex.join(command)}`:\n{done.stderr.strip()}")
+    return done.stdout

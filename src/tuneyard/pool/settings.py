@@ -1,0 +1,146 @@
+"""The pool file."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tuneyard.common.errors import did_you_mean
+from tuneyard.common.placement import MAX_GPUS, to_units
+from tuneyard.common.written import InputError, parse_seconds, read_toml
+from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, format_amount
+from tuneyard.core.teams import Team
+from tuneyard.node import gpus, hardware
+
+NODE = "pool"
+
+_KEYS = ("socket", "state", "cpus", "gpus", "grace", "min_run", "teams")
+_TEAM_KEYS = ("users", "quota", "weight", "borrow_limit", "max_borrow_time")
+_RESOURCES = {"cpu": CPU, "gpu": GPU}
+_MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: Path
+    state: Path
+    server: Grant
+    uuids: Mapping[str, str | None]
+    grace: float
+    min_run: float
+    teams: list[Team]
+    users: Mapping[str, list[str]]
+    """By team."""
+
+
+def load(path: Path) -> Settings:
+    top = _Table(path, "", read_toml(path), _KEYS)
+    socket = path.parent / top.text("socket", "/run/tuneyard/pool.sock")
+    if len(os.fsencode(socket.absolute())) > _MAX_SOCKET_PATH:
+        top.refuse(
+            "socket", f"is longer than the {_MAX_SOCKET_PATH} bytes that Linux allows", "Shorten it"
+        )
+    count = top.number("gpus", None)
+    if count is not None and (count != int(count) or count > MAX_GPUS):
+        top.refuse("gpus", f"is {count:g}", f"Give a whole number up to {MAX_GPUS}")
+    cards = gpus.discover(None if count is None else int(count))
+    cpus = top.number("cpus", None)
+    if cpus is not None and not to_units(CPU, cpus):
+        top.refuse("cpus", f"is {cpus:g}", "Give more than 0, or leave it out")
+    total = {CPU: to_units(CPU, cpus or hardware.cpus()), GPU: WHOLE * len(cards)}
+    listed = top.table("teams", None)
+    tables = {name: listed.table(name, _TEAM_KEYS) for name in listed.values}
+    if not tables:
+        top.refuse("teams", "is missing", "Add a table such as [teams.vision]")
+    teams = [_team(name, table, total) for name, table in tables.items()]
+    for key, name in _RESOURCES.items():
+        if (promised := sum(team.quota[name] for team in teams)) > total[name]:
+            there = format_amount(name, total[name])
+            amounts = f"{format_amount(name, promised)}, and the server has {there}"
+            listed.refuse(
+                f"*.quota.{key}",
+                f"adds up to {amounts}",
+                f"Give every team a {key} quota that fits",
+            )
+    exclusive = frozenset(card.id for card in cards if card.exclusive)
+    return Settings(
+        socket=socket,
+        state=path.parent / top.text("state", str(socket.absolute().with_suffix(".json"))),
+        server=Grant(NODE, {CPU: total[CPU]}, {card.id: WHOLE for card in cards}, exclusive),
+        uuids={card.id: card.uuid for card in cards},
+        grace=top.seconds("grace", 30.0) or 0.0,
+        min_run=top.seconds("min_run", 60.0) or 0.0,
+        teams=teams,
+        users={name: table.names("users") for name, table in tables.items()},
+    )
+
+
+def _team(name: str, table: "_Table", total: Mapping[str, int]) -> Team:
+    weight = table.number("weight", 1.0)
+    if not weight:
+        table.refuse("weight", "is 0", "Give more; to forbid borrowing, set borrow_limit to 0")
+    quota = table.amounts("quota")
+    # Without any of the other resource, a quota could never be used.
+    part = min(
+        1, max((amount / total[key] for key, amount in quota.items() if total[key]), default=0)
+    )
+    quota = {CPU: math.floor(part * total[CPU]), GPU: 0} | quota
+    return Team(
+        name, quota, weight, table.amounts("borrow_limit"), table.seconds("max_borrow_time", None)
+    )
+
+
+class _Table:
+    def __init__(
+        self, path: Path, prefix: str, values: dict[str, Any], known: tuple[str, ...] | None
+    ) -> None:
+        self.values, self._path, self._prefix = values, path, prefix
+        for key in values.keys() - set(known or values):
+            misplaced = (
+                " Move it above the first table." if prefix and key in _KEYS[:2] + _KEYS[4:] else ""
+            )
+            hint = misplaced or did_you_mean(key, known or ())
+            raise InputError(
+                f"{path}: {prefix}{key} is not a key.{hint} Here they are {', '.join(known or ())}."
+            )
+
+    def refuse(self, key: str, problem: str, fix: str) -> NoReturn:
+        raise InputError(f"{self._path}: {self._prefix}{key} {problem}. {fix}.")
+
+    def table(self, key: str, known: tuple[str, ...] | None) -> "_Table":
+        if not isinstance(value := self.values.get(key, {}), dict):
+            self.refuse(key, f"is {value!r}", "Write a table, such as quota = { gpu = 4 }")
+        return _Table(self._path, f"{self._prefix}{key}.", value, known)
+
+    def text(self, key: str, default: str) -> str:
+        if not (isinstance(value := self.values.get(key, default), str) and value):
+            self.refuse(key, f"is {value!r}", "Write a path in quotes")
+        return value
+
+    def number(self, key: str, default: float | None) -> float | None:
+        value = self.values.get(key, default)
+        if value is not None and not (type(value) in (int, float) and 0 <= value < math.inf):
+            self.refuse(key, f"is {value!r}", "Write a number from 0, without quotes")
+        return None if value is None else float(value)
+
+    def seconds(self, key: str, default: float | None) -> float | None:
+        try:
+            return parse_seconds(self.values[key]) if key in self.values else default
+        except ValueError:
+            self.refuse(key, f"is {self.values[key]!r}", 'Write a time such as "30s" or "2h"')
+
+    def amounts(self, key: str) -> dict[str, int]:
+        table = self.table(key, tuple(_RESOURCES))
+        return {_RESOURCES[k]: to_units(GPU, table.number(k, 0) or 0) for k in table.values}
+
+    def names(self, key: str) -> list[str]:
+        names = self.values.get(key)
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            self.refuse(
+                key,
+                "is missing" if names is None else f"is {names!r}",
+                'List logins, as in ["user1"]',
+            )
+        return names

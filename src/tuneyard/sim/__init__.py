@@ -1,0 +1,1 @@
+"""The pool's policy and the core on a virtual clock."""

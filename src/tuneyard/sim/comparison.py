@@ -1,0 +1,103 @@
+"""The four policies side by side."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tuneyard.common.written import InputError
+from tuneyard.core.resources import GPU, WHOLE
+from tuneyard.core.teams import Team
+from tuneyard.sim.eviction import Abilities
+from tuneyard.sim.replay import WEEK, Assumptions, Outcome, Replay
+from tuneyard.sim.traces import Job
+
+POLICIES = ("fixed", "kill", "checkpoint", "suspend")
+
+
+def guess_teams(jobs: Sequence[Job], headroom: float) -> list[Team]:
+    """Each team gets its mean use times `headroom`, and at least its largest job."""
+    work: Counter[str] = Counter()
+    largest: Counter[str] = Counter()
+    for job in jobs:
+        work[job.team] += round(job.gpus * job.duration)
+        largest[job.team] = max(largest[job.team], job.gpus)
+    span = _span(jobs)
+    quotas = {name: max(largest[name], headroom * work[name] / span) for name in sorted(work)}
+    return [Team(name, {GPU: math.ceil(quota / WHOLE) * WHOLE}) for name, quota in quotas.items()]
+
+
+def check_teams(jobs: Sequence[Job], teams: Sequence[Team]) -> None:
+    if unknown := sorted({job.team for job in jobs} - {team.name for team in teams}):
+        raise InputError(f"The pool file lacks the teams {unknown[:10]}. Add a table for each.")
+
+
+def compare(
+    jobs: Sequence[Job],
+    teams: Sequence[Team],
+    cards: int,
+    policies: Sequence[str],
+    assumed: Assumptions,
+    checkpoint_interval: float,
+    suspend_cost: float,
+) -> Iterator[dict[str, str | float]]:
+    abilities = {
+        "checkpoint": Abilities(checkpoint_interval=checkpoint_interval),
+        "suspend": Abilities(suspend_cost=suspend_cost),
+    }
+    for policy in policies:
+        began = time.perf_counter()
+        fresh = {team.name: _fresh(team, lends=policy != "fixed") for team in teams}
+        most = {
+            name: min(cards * WHOLE, t.quota[GPU] + t.borrow_limit.get(GPU, cards * WHOLE))
+            for name, t in fresh.items()
+        }
+        # One that can never run would hold up its team's queue for ever.
+        possible = [job for job in jobs if job.gpus <= most[job.team]]
+        replay = Replay(list(fresh.values()), cards, abilities.get(policy, Abilities()), assumed)
+        outcome = replay.run(possible) if possible else Outcome()
+        outcome.unfinished += len(jobs) - len(possible)
+        yield {
+            "policy": policy,
+            **_figures(jobs, cards, outcome),
+            "seconds": time.perf_counter() - began,
+        }
+
+
+def _fresh(team: Team, lends: bool) -> Team:
+    limit = {GPU: team.borrow_limit[GPU]} if GPU in team.borrow_limit else {}
+    return Team(
+        team.name,
+        {GPU: team.quota[GPU]},
+        team.weight,
+        limit if lends else {GPU: 0},
+        team.max_borrow_time,
+    )
+
+
+def _figures(jobs: Sequence[Job], cards: int, outcome: Outcome) -> dict[str, float]:
+    weeks = range(math.ceil(_span(jobs) / WEEK))
+    demand: Counter[int] = Counter()
+    for job in jobs:
+        demand[int((job.submit - jobs[0].submit) // WEEK)] += round(job.gpus * job.duration)
+    busy = sorted(weeks, key=demand.__getitem__)[-math.ceil(len(weeks) / 4) :]
+
+    def utilisation(chosen: Sequence[int]) -> float:
+        return sum(outcome.useful[week] for week in chosen) / (cards * WEEK * len(chosen))
+
+    return {
+        "utilisation": utilisation(weeks),
+        "busy_utilisation": utilisation(busy),
+        "longest_owner_wait_s": max(outcome.owner_waits, default=0),
+        "mean_wait_in_quota_s": statistics.fmean(outcome.waits[False] or [0]),
+        "mean_wait_borrowing_s": statistics.fmean(outcome.waits[True] or [0]),
+        "evictions": outcome.evictions,
+        "gpu_hours_lost": outcome.lost / 3600,
+        "never_ran": outcome.unfinished,
+    }
+
+
+def _span(jobs: Sequence[Job]) -> float:
+    """The time over which jobs arrive, or the longest job's if that is more."""
+    return max(jobs[-1].submit - jobs[0].submit, max(job.duration for job in jobs))

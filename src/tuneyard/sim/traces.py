@@ -1,0 +1,202 @@
+"""Reading jobs from a `sacct -P` export or a CSV file."""
+
+import csv
+import datetime
+import io
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuneyard.common.placement import MAX_GPUS
+from tuneyard.common.written import InputError, parse_seconds, read_text
+from tuneyard.core.resources import WHOLE
+
+MAX_BYTES = 500_000_000
+
+_ALIASES = {
+    "submit": ("submit", "timestamp", "creation_time", "submit_time"),
+    "duration": ("duration", "elapsedraw", "elapsed"),
+    "start": ("start", "scheduled_time", "start_time"),
+    "end": ("end", "deletion_time", "end_time"),
+    "gpus": ("num_gpus", "gpus", "num_gpu", "alloctres", "reqtres", "allocgres", "reqgres"),
+    "team": ("team", "account", "cluster", "user", "qos"),
+}
+ROLES = tuple(_ALIASES)
+_DELIMITERS = "|\t;,"
+_HEADER_WITHIN = 20
+_BLANK = {"", "unknown", "none", "n/a", "na", "nan", "null", "invalid", "-"}
+_TRES = re.compile(r"(?:^|,)(?:gres/)?gpu(?::[^=,:]+)?[=:](\d+)")
+
+
+class Job(NamedTuple):
+    submit: float
+    duration: float
+    gpus: int
+    """In thousandths."""
+    team: str
+
+
+class Trace(NamedTuple):
+    jobs: list[Job]
+    skipped: int
+    """Jobs that never ran, or used no GPU."""
+
+
+def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -> Trace:
+    """`named` gives the column for each role that is not to be guessed."""
+    lines = read_text(path, MAX_BYTES).split("\n")
+    start, delimiter, header = _find_header(path, lines, named)
+    reader = _RowReader(header, _columns(header, named), delimiter, date_format)
+    quoting: Any = csv.QUOTE_NONE if "jobid" in header and delimiter == "|" else csv.QUOTE_MINIMAL
+    rows = csv.reader(
+        io.StringIO("\n".join(lines[start + 1 :])),
+        delimiter=delimiter,
+        quoting=quoting,
+        skipinitialspace=True,
+    )
+    jobs, skipped = [], 0
+    try:
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not (reader.is_step(cells) or list(map(_name, cells)) == header):
+                job = reader.job(cells)
+                jobs += [job] if job else []
+                skipped += job is None
+    except (ValueError, csv.Error) as error:
+        raise InputError(f"{path}, line {start + 1 + rows.line_num}: {error}.") from None
+    if not jobs:
+        raise InputError(f"{path} has no job that ran on a GPU.")
+    return Trace(sorted(jobs), skipped)
+
+
+def _find_header(
+    path: Path, lines: list[str], named: Mapping[str, str]
+) -> tuple[int, str, list[str]]:
+    """The line that names the most of what is needed, below any title."""
+    candidates = [
+        (
+            number,
+            delimiter,
+            [
+                _name(cell)
+                for cell in next(
+                    csv.reader(
+                        [line[:100_000].replace("\0", "")],
+                        delimiter=delimiter,
+                        skipinitialspace=True,
+                    ),
+                    [],
+                )
+            ],
+        )
+        for number, line in enumerate(lines[:_HEADER_WITHIN])
+        for delimiter in _DELIMITERS
+    ]
+    best = max(
+        candidates,
+        key=lambda candidate: (len(_columns(candidate[2], named)), len(candidate[2]) > 1),
+    )
+    found = _columns(best[2], named)
+    timed = "duration" in found or {"start", "end"} <= found.keys()
+    for role in (*named, "submit", "gpus", "team", *(() if timed else ("duration",))):
+        if role not in found:
+            wanted = repr(named[role]) if role in named else f"for {role}"
+            raise InputError(
+                f"{path} has no column {wanted}; it has {best[2][:30]}. "
+                f"Name one with --column {role}=NAME."
+            )
+    return best
+
+
+def _columns(header: list[str], named: Mapping[str, str]) -> dict[str, int]:
+    found = {}
+    for role, aliases in _ALIASES.items():
+        names = [_name(named[role])] if role in named else aliases
+        if name := next((name for name in names if name in header), None):
+            found[role] = header.index(name)
+    return found
+
+
+def _name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+class _RowReader:
+    def __init__(
+        self, header: list[str], columns: dict[str, int], delimiter: str, date_format: str | None
+    ) -> None:
+        self._header, self._columns, self._date_format = header, columns, date_format
+        self._decimal_comma = delimiter != ","
+        self._id = header.index("jobid") if "jobid" in header else None
+        self._milli = header.index("gpu_milli") if "gpu_milli" in header else None
+
+    def is_step(self, cells: list[str]) -> bool:
+        return self._id is not None and "." in "".join(cells[self._id : self._id + 1])
+
+    def job(self, cells: list[str]) -> Job | None:
+        if any(cells[len(self._header) :]):
+            raise ValueError(f"it has {len(cells)} cells under {len(self._header)} columns")
+        cells = cells + [""] * (len(self._header) - len(cells))
+        if (submit := self._get(cells, "submit", self._moment)) is None:
+            raise ValueError(f"{self._header[self._columns['submit']]} is empty")
+        if (duration := self._get(cells, "duration", self._seconds)) is None:
+            start, end = (self._get(cells, role, self._moment) for role in ("start", "end"))
+            duration = None if start is None or end is None else end - start
+        gpus = self._get(cells, "gpus", self._count) or 0
+        if gpus == 1 and self._milli is not None and cells[self._milli]:
+            gpus = self._number(cells[self._milli]) / WHOLE
+        if (duration or 0) < 0 or gpus < 0 or gpus > MAX_GPUS or (gpus > 1 and gpus % 1):
+            raise ValueError(f"a job cannot run for {duration} s on {gpus:g} GPUs")
+        units = round(gpus * WHOLE)
+        return (
+            Job(submit, duration, units, cells[self._columns["team"]] or "(none)")
+            if duration and units
+            else None
+        )
+
+    def _get(self, cells: list[str], role: str, parse: Callable[[str], float]) -> float | None:
+        if role not in self._columns or (text := cells[self._columns[role]]).lower() in _BLANK:
+            return None
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise ValueError(f"{self._header[self._columns[role]]}: {error}") from None
+
+    def _number(self, text: str) -> float:
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and self._decimal_comma:
+            raise ValueError(f"{text!r} could be two numbers. Save it without thousands separators")
+        if re.fullmatch(r"\d{1,3}([,\s']\d{3})+(\.\d+)?", text) and text[0] != "0":
+            text = re.sub(r"[,\s']", "", text)
+        elif re.fullmatch(r"\d{1,3}([.\s']\d{3})*,\d+|\d+,\d+", text):
+            text = re.sub(r"[.\s']", "", text).replace(",", ".")
+        try:
+            if math.isfinite(value := float(text)):
+                return value
+        except ValueError:
+            pass
+        raise ValueError(f"{text[:40]!r} is not a number")
+
+    def _seconds(self, text: str) -> float:
+        return parse_seconds(text) if re.search(r"[:a-df-z]", text.lower()) else self._number(text)
+
+    def _count(self, text: str) -> float:
+        if not re.search("[=:]", text):
+            return self._number(text)
+        return max(map(int, _TRES.findall(text)), default=0)  # The total comes beside each type's.
+
+    def _moment(self, text: str) -> float:
+        try:
+            if self._date_format:
+                moment = datetime.datetime.strptime(text, self._date_format)
+            elif re.match(r"\d{4}[-/]\d", text):
+                moment = datetime.datetime.fromisoformat(text.replace("/", "-"))
+            else:
+                return self._number(text)
+        except ValueError:
+            raise ValueError(
+                f"{text[:40]!r} is neither seconds nor a date such as 2024-01-31 09:00:00. "
+                'Give its form, as in --date-format "%d/%m/%Y %H:%M"'
+            ) from None
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()

@@ -1,0 +1,62 @@
+"""The trainable of `tuneyard job`: any command, on the terminal of whoever started it."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import tempfile
+from typing import Any
+
+from tuneyard.common import wire
+from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.worker import context
+
+_TICK = 0.05
+
+
+def job(config: dict[str, Any]) -> dict[str, int]:
+    """`config` has the "command", the "signal" for a recall, and the caller's "socket"."""
+    context.get_checkpoint()  # Where it goes on from is the command's own business.
+    while (status := _run(config)) is None:
+        with tempfile.TemporaryDirectory() as nothing:
+            context.report({}, checkpoint=Checkpoint(nothing))
+    return {"status": status}
+
+
+def _run(config: dict[str, Any]) -> int | None:
+    """Its exit status, or None if it left for a recall."""
+    with contextlib.ExitStack() as stack:
+        line, streams = None, [subprocess.DEVNULL, 1, 2]
+        with contextlib.suppress(ConnectionRefusedError):  # On another node, the log stands in.
+            line = stack.enter_context(wire.connect(config["socket"]))
+            streams = list(socket.recv_fds(line, 1, 3)[1])
+            for stream in streams:
+                stack.callback(os.close, stream)
+        try:
+            process = subprocess.Popen(
+                config["command"],
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                process_group=0,
+            )
+        except OSError as error:
+            os.write(streams[2], f"tuneyard: {config['command'][0]}: {error.strerror}\n".encode())
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        recalled = False
+        while process.poll() is None:
+            numbers = (
+                list(line.recv(64))
+                if select.select([line] if line else [], [], [], _TICK)[0] and line
+                else []
+            )
+            if not recalled and context.should_checkpoint():
+                recalled, numbers = True, [*numbers, config["signal"]]
+            for number in numbers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return None if recalled else process.returncode

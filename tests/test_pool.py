@@ -1,0 +1,320 @@
+import contextlib
+import getpass
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import fake_gpu
+import pytest
+from support import Process, notes, repeated_steps, restarts, story, wait_until
+
+from tuneyard import tune
+from tuneyard.core.resources import Need, Request
+from tuneyard.pool import protocol, settings
+from tuneyard.pool.books import Books
+
+TUNEYARD = [sys.executable, "-m", "tuneyard"]
+FILE = """
+socket = "pool.sock"
+cpus = 8
+gpus = 2
+grace = "{grace}"
+
+[teams.a]
+users = ["{user}"]
+quota = {{ cpu = 4, gpu = 1 }}
+
+[teams.b]
+users = ["{user}"]
+quota = {{ cpu = 4, gpu = 1 }}
+"""
+SWEEP = """
+    def train(config):
+        step = 0
+        while not (HERE / "enough").exists():
+            step += 1
+            note(HERE / "log", tune.get_trial_id(), step, os.getpid())
+            time.sleep(0.05)
+            if int(sys.argv[1]):
+                tune.report({})
+
+    trainable = tune.with_resources(train, {"cpu": 1, "gpu": 1})
+    tune.Tuner(trainable, tune_config=tune.TuneConfig(num_samples=2), run_config=config()).fit()
+"""
+
+
+class Pool:
+    def __init__(self, folder):
+        self.folder, self.socket = folder, str(folder / "pool.sock")
+        self.daemon = None
+
+    def start(self, grace="30s", text=None):
+        (self.folder / "pool.toml").write_text(
+            text or FILE.format(grace=grace, user=getpass.getuser())
+        )
+        self.daemon = subprocess.Popen(
+            [*TUNEYARD, "pool", "serve", self.folder / "pool.toml"], stdout=subprocess.PIPE
+        )
+        assert self.daemon.stdout.readline().startswith(b"Serving")
+
+    def kill(self):
+        with self.daemon:
+            self.daemon.kill()
+
+    def status(self):
+        connection, status = protocol.call(self.socket, protocol.AskStatus())
+        connection.close()
+        return status
+
+    def gpus(self):
+        return {team.name: team.use.get("GPU", 0) / 1000 for team in self.status().teams}
+
+    def job(self, team, script, *options):
+        command = [
+            *TUNEYARD,
+            "job",
+            f"--storage-path={self.folder}",
+            *options,
+            "--",
+            "sh",
+            "-c",
+            script,
+        ]
+        environment = os.environ | {"TUNEYARD_TEAM": team}
+        return Process(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    made = Pool(Path(tempfile.mkdtemp()))  # Short enough for a socket, and open to other users.
+    made.folder.chmod(0o777)
+    monkeypatch.setenv("TUNEYARD_POOL", made.socket)
+    monkeypatch.setenv("TUNEYARD_TEAM", "a")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield made
+    if made.daemon:
+        made.kill()
+    shutil.rmtree(made.folder)
+
+
+def pids(log):
+    return {pid for *_, pid in notes(log)}
+
+
+@pytest.mark.parametrize("reports", [1, 0])
+def test_an_owner_reclaims_its_gpu_and_the_borrower_repeats_no_step(
+    pool, script, tmp_path, folder, reports
+):
+    pool.start()
+    with script(SWEEP, "").start(reports) as borrower:
+        wait_until(lambda: len(pids(tmp_path / "log")) == 2)
+        wait_until(lambda: any(phase == "borrowing" for _, phase, _ in story(folder)))
+        with pool.job("b", "echo $CUDA_VISIBLE_DEVICES; cat", "--gpus=1") as owner:
+            assert owner.stdout.readline().strip() in ("0", "1")
+            assert pool.gpus() == {"a": 1, "b": 1}
+            owner.stdin.close()
+        wait_until(lambda: any(reason == "woken" for *_, reason in story(folder)))
+        (tmp_path / "enough").touch()
+        output = borrower.communicate()[0]
+    assert (repeated_steps(tmp_path / "log"), restarts(tmp_path / "log")) == (0, 0)
+    assert "runs on borrowed capacity" in output
+    assert output.count("was parked, and lost no work: team b") == 1
+    wait_until(lambda: pool.gpus() == {"a": 0, "b": 0})
+
+
+def test_work_goes_on_and_history_is_kept_when_the_daemon_is_killed(pool, script, tmp_path):
+    pool.start()
+    with script(SWEEP, "").start(1) as borrower:
+        wait_until(lambda: len(pids(tmp_path / "log")) == 2)
+        with pool.job("b", "true", "--gpus=1") as owner:
+            assert owner.wait() == 0
+        wait_until(lambda: pool.gpus() == {"a": 2, "b": 0})
+        hours = pool.status().teams[1].gpu_hours
+        pool.kill()
+        before = len(notes(tmp_path / "log"))
+        wait_until(lambda: len(notes(tmp_path / "log")) > before + 5)
+        pool.start()
+        assert (pool.gpus(), pool.status().teams[1].gpu_hours) == ({"a": 2, "b": 0}, hours)
+        with pool.job("b", "true", "--gpus=1") as owner:
+            assert owner.wait() == 0
+        (tmp_path / "enough").touch()
+        assert borrower.wait() == 0
+    assert hours > 0
+    assert restarts(tmp_path / "log") == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_clients_grants_return_and_a_deaf_one_is_ended(pool, script, tmp_path, number):
+    pool.start(grace="1s")
+    with script(SWEEP, "").start(0) as borrower:
+        wait_until(lambda: len(pids(tmp_path / "log")) == 2)
+        borrower.send_signal(number)
+        with pool.job("b", "echo started", "--gpus=1") as owner:
+            assert owner.stdout.readline() == "started\n"
+            assert not any(map(fake_gpu.is_alive, pids(tmp_path / "log")))
+    assert borrower.returncode == -signal.SIGKILL
+
+
+def test_a_job_that_cannot_be_frozen_is_signalled_and_started_again(pool):
+    pool.start()
+    flag = pool.folder / "saved"
+    work = f"[ -e {flag} ] && echo again && exit 5; trap 'touch {flag}; exit' USR1; "
+    work += "echo first; while :; do sleep 0.1; done"
+    with pool.job("a", work, "--gpus=2", "--paused-memory=0", "--signal=USR1") as borrower:
+        assert borrower.stdout.readline() == "first\n"
+        with pool.job("b", "true", "--gpus=1") as owner:
+            assert owner.wait() == 0
+        assert borrower.stdout.readline() == "again\n"
+        assert borrower.wait() == 5
+
+
+def test_one_that_will_not_leave_is_killed_by_the_deadline_and_told_what_it_lost(pool):
+    pool.start(grace="2s")
+    flag = pool.folder / "ran"
+    work = f"[ -e {flag} ] && exit; touch {flag}; trap '' TERM; echo first; sleep 600"
+    with pool.job("a", work, "--gpus=2", "--paused-memory=0") as borrower:
+        borrower.stdout.readline()
+        with pool.job("b", "true", "--gpus=1") as owner:
+            assert owner.wait() == 0
+        assert "was killed, and lost" in borrower.communicate()[1]
+    assert borrower.returncode == 0
+
+
+def test_a_job_alone_passes_on_input_output_signals_and_status(pool, monkeypatch):
+    monkeypatch.delenv("TUNEYARD_POOL")
+    with pool.job(
+        "", "trap 'echo err >&2; exit 9' TERM; read x; echo $x; while :; do sleep 0.1; done"
+    ) as job:
+        print("hello", file=job.stdin, flush=True)
+        assert job.stdout.readline() == "hello\n"
+        job.terminate()
+        assert job.communicate()[1].endswith("err\n")
+    assert job.returncode == 9
+
+
+def test_experiments_of_one_team_come_to_share_evenly(pool, script, tmp_path):
+    pool.start()
+    source = SWEEP.replace('while not (HERE / "enough").exists()', "while step < 3").replace(
+        "num_samples=2", "num_samples=-1"
+    )
+    with script(source, "").start(1) as first:
+        wait_until(lambda: pool.gpus()["a"] == 2)
+        with pool.job("a", "true", "--gpus=1") as second:
+            assert second.wait() == 0
+        first.send_signal(signal.SIGINT)
+        assert "It resumes first" not in first.communicate()[0]
+
+
+def test_bad_clients_harm_no_other(pool):
+    pool.start()
+    join = protocol.encode(protocol.Join("key", "name", "a"))
+    greedy = protocol.Position(0, {}, [Need((), (Request({"CPU": -5}),))])
+    flood = protocol.encode(protocol.Position(0, {}, [])) * 4000
+    with contextlib.ExitStack() as stack:
+        for junk in (
+            b"\xff\n",
+            b"[" * 50_000 + b"\n",
+            b"x" * 10**6,
+            join + protocol.encode(greedy),
+            join + flood,
+            b"",
+        ):
+            line = stack.enter_context(socket.socket(socket.AF_UNIX))
+            line.connect(pool.socket)
+            with contextlib.suppress(ConnectionError):
+                line.sendall(junk)
+        with pool.job("b", "true", "--gpus=2") as job:
+            assert job.wait() == 0
+    table = subprocess.run([*TUNEYARD, "pool", "status"], capture_output=True, text=True).stdout
+    assert table.splitlines()[1].split() == [
+        "team",
+        "quota",
+        "use",
+        "borrowed",
+        "waiting",
+        "GPU-hours",
+    ]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two other users")
+def test_two_users_can_neither_take_each_others_quota_nor_end_each_others_work(
+    pool, script, tmp_path
+):
+    def started(user, team, samples):
+        # Each may read anything, so that it can use this Python wherever that is installed.
+        become = ["setpriv", f"--reuid={user}", "--regid=65534", "--clear-groups"]
+        become += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        source = SWEEP.replace("num_samples=2", f"num_samples={samples}")
+        init = f"HERE = Path({str(pool.folder / user)!r}); os.environ['TUNEYARD_TEAM'] = {team!r}"
+        (pool.folder / user).mkdir(exist_ok=True)
+        (pool.folder / user).chmod(0o777)
+        return script(source, init).start(1, under=become)
+
+    text = FILE.replace("{user}", "daemon", 1).format(grace="30s", user="nobody")
+    pool.start(text=text)
+    with started("nobody", "a", 1) as impostor:
+        assert "nobody is in b" in impostor.communicate()[0]
+    with started("daemon", "a", 2) as first:
+        wait_until(lambda: len(pids(pool.folder / "daemon/log")) == 2)
+        with started("nobody", "b", 2) as second:
+            wait_until(lambda: pids(pool.folder / "nobody/log"))
+            wait_until(lambda: [team.waiting for team in pool.status().teams] == [1, 1])
+            assert pool.gpus() == {"a": 1, "b": 1}
+            (pool.folder / "nobody/enough").touch()
+            assert "was " not in second.communicate()[0]
+        (pool.folder / "daemon/enough").touch()
+        assert first.communicate()[0].count("lost no work: team b (nobody") == 1
+    assert repeated_steps(pool.folder / "daemon/log") == restarts(pool.folder / "daemon/log") == 0
+
+
+def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool, gpus):
+    cards = gpus(2).uuids
+    (pool.folder / "file").write_text(FILE.format(grace="1s", user=getpass.getuser()))
+    books = Books(settings.load(pool.folder / "file"))
+    first, second = (
+        books.join(os.getuid(), os.getpid(), protocol.Join(team, "", team)) for team in "ab"
+    )
+    both = [Need((), (Request(gpus=(1000, 1000)),))]
+    books.take(first, protocol.Position(0, {}, both))
+    books.settle({first, second})
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stray:
+        fake_gpu.hold(stray.pid, cards[0], fake_gpu.GB)
+        books.take(first, protocol.Position(1, {}, []))
+        books.take(second, protocol.Position(0, {}, both))
+        books.settle({first, second})
+        assert not second.member.pieces
+        assert f"has left processes [{stray.pid}]" in books.status().troubles[0]
+    books.settle({first, second})
+    assert second.member.pieces
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("gpus = 2", "gpus = 1", r"teams\.\*\.quota\.gpu adds up to 2 GPU, and the server has 1"),
+        ("[teams.b]", "weight = 0\n[teams.b]", r"teams\.a\.weight is 0\. Give more"),
+        ("quota =", "qouta =", r"teams\.a\.qouta is not a key\. Did you mean 'quota'"),
+        ("gpu = 1", "gpus = 1", r"teams\.a\.quota\.gpus is not a key\. Did you mean 'gpu'"),
+        ('"1s"', '"soon"', "grace is 'soon'. Write a time"),
+        ('["me"]', '"me"', r"teams\.a\.users is 'me'\. List logins"),
+        ("cpus = 8", "cpus: 8", "is not TOML.*'cpus: 8'"),
+    ],
+)
+def test_a_mistake_in_the_pool_file_is_named_with_its_key_and_the_fix(pool, old, new, message):
+    (pool.folder / "file").write_text(
+        FILE.format(grace="1s", user="me").replace(old, new, 1), "utf-8-sig", newline="\r\n"
+    )
+    with pytest.raises(tune.TuneError, match=message):
+        settings.load(pool.folder / "file")
