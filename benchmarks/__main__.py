@@ -4,10 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import curves, memory, overhead, services, slurm
+from benchmarks import curves, decisions, memory, overhead, services, slurm
 
 BENCHMARKS = {
     "trials": overhead.trials,
+    "reports": overhead.reports,
+    "pytorch": overhead.pytorch,
+    "pauses": overhead.pauses,
+    "decisions": decisions.decisions,
     "scale": overhead.scale,
     "checkpoints": memory.checkpoints,
     "sizing": memory.sizing,
@@ -20,6 +24,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--curves", type=Path, metavar="FILE", help="recorded learning curves")
+parser.add_argument("--skip-ray-default", action="store_true", help="it takes ten minutes")
 options = parser.parse_args()
 for name in set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {name!r}")

@@ -1,37 +1,50 @@
-"""What a trial that does nothing costs."""
+"""What trials, reports and pauses cost, beside Ray Tune and beside the floor."""
 
+import functools
+import importlib
 import time
 
+from benchmarks import floor, workloads
 from benchmarks.harness import measure, median, paired, peak_megabytes, ratio, verdict
 
 
-def trials(options, count=200):
+def trials(options):
+    runs = _compare(options, "200 empty trials", "empty", 200, target=20)
+    optuna = paired(
+        options.rounds, {n: lambda n=n: measure(on_optuna, count=200, jobs=n) for n in (1, 2)}
+    )
+    _versus("Optuna on SQLite", min(optuna.values(), key=median), runs["tuneyard"], 3)
+
+
+def reports(options):
+    _compare(options, "2 trials of 2,000 reports", "chatty", 2, target=20)
+
+
+def pytorch(options):
+    runs = _compare(options, "12 PyTorch trials of about a second", "pytorch", 12, target=1.5)
+    times = ratio(runs["tuneyard"], runs["floor"])
+    print(f"  {times:.2f} times the floor", verdict(times <= 1.5, 1.5))
+
+
+def pauses(options):
     runs = paired(
         options.rounds,
         {
-            "tuneyard": lambda: measure(on_tuneyard, count=count),
-            "ray": lambda: measure(on_ray, count=count, uses_ray=True),
-            "optuna 1": lambda: measure(on_optuna, count=count, jobs=1),
-            "optuna 2": lambda: measure(on_optuna, count=count, jobs=2),
+            peer: lambda p=peer: measure(paused, peer=p, uses_ray=p == "ray")
+            for peer in ("tuneyard", "ray")
         },
     )
-    optuna = min(runs["optuna 1"], runs["optuna 2"], key=median)
-    print(f"{count} empty trials: tuneyard {median(runs['tuneyard']):.2f} s")
-    for peer, theirs, target in (
-        ("Ray Tune, reuse_actors=True", runs["ray"], 10),
-        ("Optuna on SQLite", optuna, 3),
-    ):
-        times = ratio(theirs, runs["tuneyard"])
-        print(
-            f"  {peer}: {median(theirs):.2f} s, so {times:.1f} times as fast",
-            verdict(times >= target, target),
-        )
+    print(f"Pause and resume of a PyTorch trial: tuneyard {1000 * median(runs['tuneyard']):.1f} ms")
+    _versus("Ray Tune, default", runs["ray"], runs["tuneyard"], 100)
 
 
 def scale(options):
     runs = paired(
         options.rounds,
-        {count: lambda n=count: measure(on_tuneyard, count=n) for count in (2_000, 20_000)},
+        {
+            n: lambda n=n: measure(sweep, peer="tuneyard", work="empty", count=n)
+            for n in (2_000, 20_000)
+        },
     )
     for count, theirs in runs.items():
         print(
@@ -44,23 +57,97 @@ def scale(options):
     print(f"  highest peak on 2,000: {peak:.0f} MB", verdict(peak < 150, "150 MB"))
 
 
-def on_tuneyard(folder, count):
-    import tuneyard
-    from tuneyard import tune
+def _compare(options, title, work, count, target):
+    run = functools.partial(measure, sweep, work=work, count=count)
+    runs = paired(
+        options.rounds,
+        {
+            "tuneyard": lambda: run(peer="tuneyard"),
+            "ray": lambda: run(peer="ray", uses_ray=True, reuse_actors=True),
+            "floor": lambda: measure(on_the_floor, work=work, count=count),
+        },
+    )
+    print(f"{title}: tuneyard {median(runs['tuneyard']):.2f} s")
+    _versus("Ray Tune, reuse_actors=True", runs["ray"], runs["tuneyard"], target)
+    if not options.skip_ray_default:  # It takes minutes, so it runs once.
+        seconds = run(peer="ray", uses_ray=True)["seconds"]
+        times = seconds / median(runs["tuneyard"])
+        print(f"  Ray Tune, default: {seconds:.2f} s, so {times:.1f} times as fast")
+    times = ratio(runs["tuneyard"], runs["floor"])
+    print(f"  floor: {median(runs['floor']):.2f} s, so {times:.1f} times that")
+    return runs
 
-    tuneyard.init(num_cpus=2)
-    return _sweep(tune, folder, count) | {"megabytes": peak_megabytes()}
+
+def _versus(peer, theirs, ours, target):
+    times = ratio(theirs, ours)
+    print(
+        f"  {peer}: {median(theirs):.2f} s, so {times:.1f} times as fast",
+        verdict(times >= target, target),
+    )
 
 
-def on_ray(folder, count):
-    import ray
-    from ray import tune
+def sweep(folder, peer, work, count, **options):
+    tune, train = _library(peer), workloads.by_value(work)
+    tuner = tune.Tuner(
+        lambda config: train(tune.report, config["x"]),
+        param_space={"x": tune.uniform(-1, 1)},
+        tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=count, **options),
+        run_config=tune.RunConfig(storage_path=folder, verbose=0),
+    )
+    began = time.perf_counter()
+    results = tuner.fit()
+    seconds = time.perf_counter() - began
+    assert results.num_terminated == count
+    return {"seconds": seconds, "each": seconds / count, "megabytes": peak_megabytes()}
 
-    ray.init(num_cpus=2, include_dashboard=False)
-    try:
-        return _sweep(tune, folder, count, reuse_actors=True)
-    finally:
-        ray.shutdown()
+
+def on_the_floor(folder, work, count):
+    began = time.perf_counter()
+    if work == "pytorch":  # Like the others, it has to import PyTorch, though only once.
+        workloads.import_pytorch()
+    floor.run(folder, count, lambda report: getattr(workloads, work)(lambda metrics: report(), 0.5))
+    return {"seconds": time.perf_counter() - began}
+
+
+def paused(folder, peer):
+    """The median time from a step's end to the next one's start, with a pause in between."""
+    tune = _library(peer)
+    schedulers = importlib.import_module(f"{peer}.tune.schedulers")
+
+    class AlwaysPause(schedulers.FIFOScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            return self.PAUSE
+
+    class Model(tune.Trainable):
+        def setup(self, config):
+            import torch
+
+            self.torch, self.network = torch, torch.nn.Linear(256, 256)
+            self.optimizer = torch.optim.Adam(self.network.parameters())
+
+        def step(self):
+            began = time.time()
+            self.network(self.torch.ones(256)).sum().backward()
+            self.optimizer.step()
+            return {"began": began, "ended": time.time()}
+
+        def save_checkpoint(self, folder):
+            self.torch.save(
+                (self.network.state_dict(), self.optimizer.state_dict()), f"{folder}/pt"
+            )
+
+        def load_checkpoint(self, folder):
+            weights, moments = self.torch.load(f"{folder}/pt")
+            self.network.load_state_dict(weights)
+            self.optimizer.load_state_dict(moments)
+
+    running = tune.RunConfig(storage_path=folder, verbose=0, stop={"training_iteration": 5})
+    (result,) = tune.Tuner(
+        Model, tune_config=tune.TuneConfig(scheduler=AlwaysPause()), run_config=running
+    ).fit()
+    steps = result.metrics_dataframe
+    assert len(steps) == 5
+    return {"seconds": (steps["began"].shift(-1) - steps["ended"]).median()}
 
 
 def on_optuna(folder, count, jobs):
@@ -77,18 +164,8 @@ def on_optuna(folder, count, jobs):
     return {"seconds": seconds}
 
 
-def _sweep(tune, folder, count, **options):
-    def empty(config):
-        tune.report({"loss": config["x"] ** 2})
-
-    tuner = tune.Tuner(
-        empty,
-        param_space={"x": tune.uniform(-1, 1)},
-        tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=count, **options),
-        run_config=tune.RunConfig(storage_path=folder, verbose=0),
-    )
-    began = time.perf_counter()
-    results = tuner.fit()
-    seconds = time.perf_counter() - began
-    assert results.num_terminated == count
-    return {"seconds": seconds, "each": seconds / count}
+def _library(peer):
+    """Its start-up is not timed. Ray shuts down at exit."""
+    options = {"include_dashboard": False} if peer == "ray" else {}
+    importlib.import_module(peer).init(num_cpus=2, **options)
+    return importlib.import_module(f"{peer}.tune")

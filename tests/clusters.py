@@ -1,5 +1,6 @@
 """Real clusters on this machine, each in a process of its own."""
 
+import getpass
 import json
 import os
 import secrets
@@ -9,7 +10,9 @@ import sys
 from pathlib import Path
 
 from fake_gpu import is_alive
-from support import MARK, wait_until
+from support import MARK, Process, wait_until
+
+from tuneyard.pool import protocol
 
 _RAY_TOKEN = secrets.token_hex()
 _RAY_CLUSTER = """
@@ -107,3 +110,68 @@ class Slurm:
     def clear(self):
         self.run("scancel", "--user=root")
         wait_until(lambda: not self.jobs())
+
+
+TUNEYARD = [sys.executable, "-m", "tuneyard"]
+POOL_FILE = """
+socket = "pool.sock"
+cpus = 8
+gpus = 2
+grace = "{grace}"
+
+[teams.a]
+users = ["{user}"]
+quota = {{ cpu = 4, gpu = 1 }}
+
+[teams.b]
+users = ["{user}"]
+quota = {{ cpu = 4, gpu = 1 }}
+"""
+
+
+class Pool:
+    def __init__(self, folder):
+        self.folder, self.socket = folder, str(folder / "pool.sock")
+        self.daemon = None
+
+    def start(self, grace="30s", text=None):
+        (self.folder / "pool.toml").write_text(
+            text or POOL_FILE.format(grace=grace, user=getpass.getuser())
+        )
+        self.daemon = subprocess.Popen(
+            [*TUNEYARD, "pool", "serve", self.folder / "pool.toml"], stdout=subprocess.PIPE
+        )
+        assert self.daemon.stdout.readline().startswith(b"Serving")
+
+    def kill(self):
+        with self.daemon:
+            self.daemon.kill()
+
+    def status(self):
+        connection, status = protocol.call(self.socket, protocol.AskStatus())
+        connection.close()
+        return status
+
+    def gpus(self):
+        return {team.name: team.use.get("GPU", 0) / 1000 for team in self.status().teams}
+
+    def job(self, team, script, *options):
+        command = [
+            *TUNEYARD,
+            "job",
+            f"--storage-path={self.folder}",
+            *options,
+            "--",
+            "sh",
+            "-c",
+            script,
+        ]
+        environment = os.environ | {"TUNEYARD_TEAM": team}
+        return Process(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )

@@ -1,7 +1,9 @@
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import fields
 from pathlib import Path
@@ -72,6 +74,10 @@ def sweep(folder):
     return run
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("TUNEYARD_REQUIRE_ALL") else pytest.skip)(reason)
+
+
 class Script:
     """A user's script with no main guard, in a process of its own."""
 
@@ -133,10 +139,22 @@ def slurm():
     """The throwaway cluster inside which `make test` runs these tests, and never a real one."""
     if "SANDBOX_DIR" not in os.environ:
         reason = "needs root, Slurm and scripts/slurm-sandbox around pytest, as in `make test`"
-        (pytest.fail if os.environ.get("TUNEYARD_REQUIRE_SLURM") else pytest.skip)(reason)
+        unavailable(reason)
     cluster = clusters.Slurm()
     yield cluster
     cluster.clear()
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        unavailable("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium, env={"HOME": "/tmp"})
+        yield launched.new_context(offline=True)
+        launched.close()
 
 
 @pytest.fixture
@@ -199,3 +217,18 @@ def small_disk(tmp_path):
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("needs the right to mount a tmpfs in a namespace")
     return prefix
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    made = clusters.Pool(
+        Path(tempfile.mkdtemp())
+    )  # Short enough for a socket, and open to other users.
+    made.folder.chmod(0o777)
+    monkeypatch.setenv("TUNEYARD_POOL", made.socket)
+    monkeypatch.setenv("TUNEYARD_TEAM", "a")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield made
+    if made.daemon:
+        made.kill()
+    shutil.rmtree(made.folder)

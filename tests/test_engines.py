@@ -1,8 +1,15 @@
 """The contract of an engine. Each has one node with 2 CPUs and a GPU that is only declared."""
 
+import contextlib
+import getpass
+import os
+import random
 import signal
+import subprocess
 
+import psutil
 import pytest
+from clusters import POOL_FILE
 from fake_gpu import is_alive
 from support import history, notes, repeated_steps, wait_until
 
@@ -12,6 +19,7 @@ from tuneyard import tune
 @pytest.fixture(
     params=[
         "local",
+        "pool",
         pytest.param("ray", marks=pytest.mark.ray),
         pytest.param("slurm", marks=pytest.mark.slurm),
     ]
@@ -19,6 +27,16 @@ from tuneyard import tune
 def program(request, script):
     if request.param == "local":
         return lambda source: script(source, "tuneyard.init(num_cpus=2, num_gpus=1)")
+    if request.param == "pool":
+        text = (
+            POOL_FILE.format(grace="5s", user=getpass.getuser())
+            .replace("cpus = 8", "cpus = 2")
+            .replace("gpus = 2", "gpus = 1")
+        )
+        request.getfixturevalue("pool").start(
+            text=text.replace("cpu = 4, gpu = 1", "cpu = 1, gpu = 0.5")
+        )
+        return lambda source: script(source, "")
     if request.param == "slurm":
         request.getfixturevalue("slurm")
         engine = "tuneyard.Slurm(cpus=2, gpus=1, memory='2GB')"
@@ -142,3 +160,67 @@ def test_the_drivers_end_leaves_no_process_and_a_restore_goes_on(program, folder
     sweep.run()
     assert [history(result, "score") for result in stored(folder)] == [[1, 2, 3, 4]] * 2
     assert repeated_steps(tmp_path / "log") == 0
+
+
+SOAK = """
+    import logging, random
+    from tuneyard.tune.schedulers import TrialScheduler
+
+    class Fickle(TrialScheduler):
+        rng = random.Random(int(sys.argv[1]))
+
+        def on_trial_result(self, controller, trial, result):
+            if self.rng.random() < 0.2:
+                cpus, gpus = self.rng.choice([1, 1, 2]), self.rng.choice([0.2, 0.5, 0.8])
+                trial.update_resources({"cpu": cpus, "gpu": gpus})
+            return self.PAUSE if self.rng.random() < 0.2 else self.CONTINUE
+
+    def train(config):
+        for step in range(load_state(default=0) + 1, 11):
+            note(HERE / "pids", os.getpid())
+            time.sleep(0.05)
+            report_with_state({"step": step}, step)
+            note(HERE / "acknowledged", tune.get_trial_id(), step, os.getpid())
+
+    tuning = tune.TuneConfig(scheduler=Fickle(), num_samples=int(sys.argv[2]))
+    running = config(failure_config=tune.FailureConfig(-1), paused_memory="25MB", verbose=0)
+    logging.disable()
+    trainable = tune.with_resources(train, {"cpu": 1, "gpu": 0.5})
+    tune.Tuner(trainable, tune_config=tuning, run_config=running).fit()
+"""
+
+
+def recall(request, engine, victim):
+    """Take capacity away as each engine's world would. On one machine, its template dies."""
+    if engine == "pool":
+        with request.getfixturevalue("pool").job("b", "true", "--gpus=0.5") as owner:
+            assert owner.wait() == 0
+    elif engine == "slurm":
+        subprocess.run(["scancel", "--signal=USR1", "--state=running", "--user=root"])
+    else:
+        victim.parent().kill()
+
+
+@pytest.mark.timeout(0 if "SOAK_TRIALS" in os.environ else 240)
+def test_soak_with_random_kills_pauses_resizes_and_recalls(request, program, folder, tmp_path):
+    seed, count = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_TRIALS", 10))
+    rng, engine, seen = random.Random(seed), request.node.callspec.params["program"], 0
+    with program(SOAK).start(seed, count) as process:
+        while process.poll() is None:
+            goal = seen + rng.randint(3, 15)
+            wait_until(
+                lambda goal=goal: (
+                    len(notes(tmp_path / "pids")) >= goal or process.poll() is not None
+                )
+            )
+            seen = len(pids := notes(tmp_path / "pids"))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim = psutil.Process(int(pids[-1][0]))
+                if "tuneyard.node" in " ".join(victim.parent().cmdline()):
+                    recall(request, engine, victim) if rng.random() < 0.3 else victim.kill()
+        assert process.returncode == 0, process.communicate()[0]
+    results = stored(folder)
+    assert [history(result, "step") for result in results] == [list(range(1, 11))] * count
+    assert results.num_terminated == count
+    assert repeated_steps(tmp_path / "acknowledged") == 0
+    wait_until(lambda: not any(is_alive(pid) for (pid,) in notes(tmp_path / "pids")))

@@ -1,38 +1,20 @@
 import contextlib
 import getpass
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import fake_gpu
 import pytest
-from support import Process, notes, repeated_steps, restarts, story, wait_until
+from clusters import POOL_FILE, TUNEYARD
+from support import notes, repeated_steps, restarts, story, wait_until
 
 from tuneyard import tune
 from tuneyard.core.resources import Need, Request
 from tuneyard.pool import protocol, settings
 from tuneyard.pool.books import Books
 
-TUNEYARD = [sys.executable, "-m", "tuneyard"]
-FILE = """
-socket = "pool.sock"
-cpus = 8
-gpus = 2
-grace = "{grace}"
-
-[teams.a]
-users = ["{user}"]
-quota = {{ cpu = 4, gpu = 1 }}
-
-[teams.b]
-users = ["{user}"]
-quota = {{ cpu = 4, gpu = 1 }}
-"""
 SWEEP = """
     def train(config):
         step = 0
@@ -46,67 +28,6 @@ SWEEP = """
     trainable = tune.with_resources(train, {"cpu": 1, "gpu": 1})
     tune.Tuner(trainable, tune_config=tune.TuneConfig(num_samples=2), run_config=config()).fit()
 """
-
-
-class Pool:
-    def __init__(self, folder):
-        self.folder, self.socket = folder, str(folder / "pool.sock")
-        self.daemon = None
-
-    def start(self, grace="30s", text=None):
-        (self.folder / "pool.toml").write_text(
-            text or FILE.format(grace=grace, user=getpass.getuser())
-        )
-        self.daemon = subprocess.Popen(
-            [*TUNEYARD, "pool", "serve", self.folder / "pool.toml"], stdout=subprocess.PIPE
-        )
-        assert self.daemon.stdout.readline().startswith(b"Serving")
-
-    def kill(self):
-        with self.daemon:
-            self.daemon.kill()
-
-    def status(self):
-        connection, status = protocol.call(self.socket, protocol.AskStatus())
-        connection.close()
-        return status
-
-    def gpus(self):
-        return {team.name: team.use.get("GPU", 0) / 1000 for team in self.status().teams}
-
-    def job(self, team, script, *options):
-        command = [
-            *TUNEYARD,
-            "job",
-            f"--storage-path={self.folder}",
-            *options,
-            "--",
-            "sh",
-            "-c",
-            script,
-        ]
-        environment = os.environ | {"TUNEYARD_TEAM": team}
-        return Process(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-
-@pytest.fixture
-def pool(monkeypatch):
-    made = Pool(Path(tempfile.mkdtemp()))  # Short enough for a socket, and open to other users.
-    made.folder.chmod(0o777)
-    monkeypatch.setenv("TUNEYARD_POOL", made.socket)
-    monkeypatch.setenv("TUNEYARD_TEAM", "a")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    yield made
-    if made.daemon:
-        made.kill()
-    shutil.rmtree(made.folder)
 
 
 def pids(log):
@@ -262,7 +183,7 @@ def test_two_users_can_neither_take_each_others_quota_nor_end_each_others_work(
         (pool.folder / user).chmod(0o777)
         return script(source, init).start(1, under=become)
 
-    text = FILE.replace("{user}", "daemon", 1).format(grace="30s", user="nobody")
+    text = POOL_FILE.replace("{user}", "daemon", 1).format(grace="30s", user="nobody")
     pool.start(text=text)
     with started("nobody", "a", 1) as impostor:
         assert "nobody is in b" in impostor.communicate()[0]
@@ -281,7 +202,7 @@ def test_two_users_can_neither_take_each_others_quota_nor_end_each_others_work(
 
 def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool, gpus):
     cards = gpus(2).uuids
-    (pool.folder / "file").write_text(FILE.format(grace="1s", user=getpass.getuser()))
+    (pool.folder / "file").write_text(POOL_FILE.format(grace="1s", user=getpass.getuser()))
     books = Books(settings.load(pool.folder / "file"))
     first, second = (
         books.join(os.getuid(), os.getpid(), protocol.Join(team, "", team)) for team in "ab"
@@ -314,7 +235,7 @@ def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool
 )
 def test_a_mistake_in_the_pool_file_is_named_with_its_key_and_the_fix(pool, old, new, message):
     (pool.folder / "file").write_text(
-        FILE.format(grace="1s", user="me").replace(old, new, 1), "utf-8-sig", newline="\r\n"
+        POOL_FILE.format(grace="1s", user="me").replace(old, new, 1), "utf-8-sig", newline="\r\n"
     )
     with pytest.raises(tune.TuneError, match=message):
         settings.load(pool.folder / "file")

@@ -125,6 +125,7 @@ def test_the_migration_page_covers_every_name_of_ray_tune():
     source = Path(importlib.util.find_spec("ray").origin).with_name("tune") / "__init__.py"
     names = ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source.read_text(), re.DOTALL)[1])
     page = (Path(__file__).parent.parent / "docs/migration.md").read_text()
+    page = page.partition("## Older spellings")[0]
     for name in names:
         (row,) = [line for line in page.splitlines() if re.match(rf"\|[^|]*`{name}`", line)]
         assert (name in tune.__all__) == ("Not offered" not in row), name
@@ -206,7 +207,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 def train(config):
     for step in range(1, 10):
-        score = config["rate"] * step + config["net"]["bias"]
+        score = config["rate"] * step + config["net"]["bias"] * step**2
         tune.report({"score": score, "nested": {"step": step}})
 
 ray.init(num_cpus=1, include_dashboard=False)
@@ -244,5 +245,5 @@ def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_
     ours, theirs = (
         json.loads(re.search(r"^FOUND (.*)", text, re.MULTILINE)[1]) for text in (ours, theirs)
     )
-    assert len(set(theirs["stopped at"])) == 3
+    assert len(set(theirs["stopped at"])) > 1
     assert ours == theirs

@@ -175,7 +175,7 @@ def test_many_trials_share_a_job_and_an_idle_one_is_given_back(on, slurm, tmp_pa
 
 @on_slurm
 def test_inside_an_allocation_term_means_checkpoint_and_exit(script, slurm, tmp_path, folder):
-    sweep = script(SWEEP, "")
+    sweep = script(SWEEP, "tuneyard.init(num_gpus=1)")  # NVML does not know the fake card.
     command = f"exec {sys.executable} {sweep.path} 2"
     job = slurm.run(
         "sbatch", "--parsable", "--gres=gpu:1", "--mem=500M", "-o/dev/null", f"--wrap={command}"

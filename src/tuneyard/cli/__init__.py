@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tuneyard.cli import sharing
+from tuneyard.cli import doctor, explaining, sharing
 from tuneyard.cli.common import explained, fail
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -87,4 +87,14 @@ def job(
 
 
 app.add_typer(sharing.pool, name="pool")
-app.command()(sharing.simulate)
+for command in (
+    explaining.status,
+    explaining.why,
+    explaining.report,
+    explaining.pause,
+    explaining.resume,
+    explaining.stop,
+    sharing.simulate,
+    doctor.doctor,
+):
+    app.command()(command)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, Request, Share, format_amount
+from tuneyard.core.vacancies import Vacancies
 
 _FULL = "one more trial on the card would add no throughput"
 
@@ -48,13 +49,12 @@ class Stock:
 @dataclass(slots=True)
 class Node:
     name: str
+    index: int
     total: Stock = field(default_factory=Stock)
     free: Stock = field(default_factory=Stock)
     exclusive: set[str] = field(default_factory=set)
     foreign: Share | None = None
     """Memory that other programs hold. It is booked like any share."""
-    withheld: Share | None = None
-    """The part that the engine has not granted, or has recalled. It is booked too."""
     revocable: bool = False
     tenants: Counter[str] = field(default_factory=Counter)
     """How many processes run on each card."""
@@ -105,15 +105,21 @@ class Node:
 class Ledger:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
+        self._in_order: list[Node] = []
+        self._vacancies = Vacancies()
+        self._withheld: dict[str, Share] = {}
 
     @property
     def place(self) -> str:
         return "this machine" if len(self.nodes) == 1 else "the cluster"
 
     def grant(self, grant: Grant) -> None:
-        node = self.nodes.setdefault(grant.node, Node(grant.node))
+        if grant.node not in self.nodes:
+            self._in_order.append(Node(grant.node, len(self.nodes)))
+            self.nodes[grant.node] = self._in_order[-1]
+        node = self.nodes[grant.node]
         node.total.add(grant, +1)
-        node.free.add(grant, +1)
+        self.release(grant)
         node.exclusive |= grant.exclusive
         node.revocable = grant.revocable
 
@@ -121,22 +127,28 @@ class Ledger:
         self.nodes[share.node].free.add(share, -1)
 
     def release(self, share: Share) -> None:
-        self.nodes[share.node].free.add(share, +1)
+        node = self.nodes[share.node]
+        node.free.add(share, +1)
+        self._vacancies.note(node.index)
+
+    def set_seats(self, node: str, card: str, seats: int) -> None:
+        self.nodes[node].seats[card] = seats
+        self._vacancies.note(self.nodes[node].index)
 
     def seat(self, share: Share, sign: int) -> None:
         """Count a process that starts, or stops, running on the share's cards."""
         for card in share.gpus:
             self.nodes[share.node].tenants[card] += sign
+        if sign < 0:
+            self._vacancies.note(self.nodes[share.node].index)
 
     def lacks_seat(self, share: Share) -> str | None:
         return _FULL if any(map(self.nodes[share.node].is_full, share.gpus)) else None
 
     def find(self, request: Request) -> Share | None:
         """A share that is free now."""
-        for node in self.nodes.values():
-            if (share := node.fit(request, node.free)) is not None:
-                return share
-        return None
+        nodes, kind = self._in_order, (*request.amounts.items(), request.gpus, request.safe)
+        return self._vacancies.first(kind, lambda n: nodes[n].fit(request, nodes[n].free))
 
     def set_aside(self, share: Share, sign: int) -> None:
         """Count a booked share as no part of the machine, since no trial can outwait it."""
@@ -150,27 +162,30 @@ class Ledger:
         self.book(share)
 
     def withhold(self, share: Share) -> None:
-        node = self.nodes[share.node]
-        if node.withheld is not None:
-            self.release(node.withheld)
-        node.withheld = share
-        self.book(share)
+        """Book the part of a node that the engine has not granted, or has recalled."""
+        self.release(self._withheld.pop(share.node, Share(share.node)))
+        if share:
+            self._withheld[share.node] = share
+            self.book(share)
 
     def withheld(self) -> list[Share]:
-        return [node.withheld for node in self.nodes.values() if node.withheld]
+        return list(self._withheld.values())
 
     @contextmanager
     def supposing(
         self, booked: Sequence[Share] = (), released: Sequence[Share] = ()
     ) -> Iterator[None]:
-        changes = [*((share, -1) for share in booked), *((share, +1) for share in released)]
-        for share, sign in changes:
-            self.nodes[share.node].free.add(share, sign)
+        self._exchange(booked, released)
         try:
             yield
         finally:
-            for share, sign in changes:
-                self.nodes[share.node].free.add(share, -sign)
+            self._exchange(released, booked)
+
+    def _exchange(self, booked: Sequence[Share], released: Sequence[Share]) -> None:
+        for share in booked:
+            self.book(share)
+        for share in released:
+            self.release(share)
 
     def lacks(self, share: Share) -> str | None:
         """Why this very share is not free, or None if it is."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import assert_never
 
-from tuneyard.core import claims, demand, events, recalls
+from tuneyard.core import claims, demand, events, explaining, recalls
 from tuneyard.core.admission import Rank
 from tuneyard.core.commands import Command, Evicted, Warned
 from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
@@ -69,9 +69,17 @@ class Core:
         fits = state.admission.has_room(request, reclaimable)
         return fits and not state.parking.is_crowded(len(state.running))
 
+    def owner_of(self, claim: int) -> int | None:
+        owner = self._state.claims[claim].owner if claim in self._state.claims else None
+        return owner.number if owner else None
+
     def is_revocable(self, trial: int) -> bool:
         process = self.trials[trial].process
         return process is not None and self.ledger.nodes[process.told.node].revocable
+
+    def why_waiting(self, trial: TrialState | None, upcoming: Request) -> str:
+        """What a trial waits for or, with None, what the next one would."""
+        return explaining.why_waiting(self._state, trial, upcoming)
 
     def owed(self) -> list[Share]:
         """What we hold beyond our grants, on each node."""
@@ -125,7 +133,7 @@ class Core:
             case events.Starved():
                 state.starved, state.stirred = event.starved, True
             case events.Seated():
-                self.ledger.nodes[event.node].seats[event.card] = event.seats
+                self.ledger.set_seats(event.node, event.card, event.seats)
                 state.stirred = True
             case events.Draining():
                 state.draining = True
@@ -203,6 +211,7 @@ class Core:
             if not event.footprint.suspended:
                 self.parking.refund(trial)
             self._state.stirred |= process.asking
+            self._state.unsettled[trial] = None
             self._state.revisit_waiting()
 
     def _wish(

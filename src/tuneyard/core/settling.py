@@ -127,6 +127,7 @@ def _pause(state: State, trial: TrialState, process: Process) -> bool:
             _park(state, trial, process, footprint)
             return True
         elif not process.storable and (victims := parking.evictions_for(size)) is not None:
+            state.awaiting_parking[trial] = None
             for victim in victims:
                 state.evict(*victim, f"stored to make room in paused_memory for {trial.number:05d}")
             return True

@@ -69,7 +69,8 @@ def _run(state: State, trial: TrialState, booking: Booking) -> None:
         share = booking.share
         process = trial.process = Process(share, share, share, reserved=booking.reserved)
         trial.attempt += 1
-        state.change(trial, Phase.RUNNING, f"attempt {trial.attempt} has room")
+        cause = "a new trial" if trial.attempt == 1 else f"attempt {trial.attempt}"
+        state.change(trial, Phase.RUNNING, f"{cause} has room")
         state.commands.append(Start(trial.number, trial.attempt, share))
     state.running[trial] = process
 

@@ -35,6 +35,7 @@ class State:
         self.claims: dict[int, Claim] = {}
         self.unsettled: dict[TrialState, None] = {}
         """Trials that the next decision must look at."""
+        self.awaiting_parking: dict[TrialState, None] = {}
         self.stirred = False
         """Whether admission could come out otherwise than it last did."""
         self.recalls: dict[str, Recall] = {}
@@ -62,9 +63,9 @@ class State:
             return bool(fits())
 
     def revisit_waiting(self) -> None:
-        """Have another look at those that may be waiting for room in `paused_memory`."""
-        waiting = (trial for trial, process in self.running.items() if process.waiting)
-        self.unsettled.update(dict.fromkeys(waiting))
+        """Have another look at those that wait for room in `paused_memory`."""
+        self.unsettled.update(self.awaiting_parking)
+        self.awaiting_parking.clear()
 
     def change(self, trial: TrialState, phase: Phase, reason: str, failed: bool = False) -> None:
         if trial.phase is Phase.QUEUED and phase is not Phase.QUEUED:

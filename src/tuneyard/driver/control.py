@@ -61,8 +61,14 @@ class Control:
     def resume_trial(self, trial: Trial) -> None:
         if trial.paused:
             self._steer(trial, Goal.RUN)
-            if trial.status == Trial.PAUSED:
+            if trial.status == Trial.PAUSED and not trial.held:
                 trial.status = Trial.PENDING
+
+    def hold(self, trial: Trial, held: bool) -> None:
+        """The user's pause, which is apart from the scheduler's. A trial runs if it has neither."""
+        if trial.held != held and not trial.is_finished():
+            trial.held = held
+            self._steer(trial, Goal.PAUSE if trial.paused else Goal.RUN)
 
     def save_trial(self, trial: Trial) -> None:
         self._wishes.append(SaveWanted(trial.number))
@@ -92,7 +98,9 @@ class Control:
     def _steer(self, trial: Trial, goal: Goal) -> None:
         self.mark_paused(trial, goal is Goal.PAUSE)
         self._experiment.touch(trial)
-        self._wishes.append(Steered(trial.number, goal))
+        self._wishes.append(
+            Steered(trial.number, Goal.PAUSE if trial.held and goal is Goal.RUN else goal)
+        )
 
     def _clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> Event:
         self._experiment.copy_checkpoint(trial, donor, source)

@@ -55,19 +55,22 @@ class DiskBudget:
             self._experiment.drop(trial, stored)
         self._make_room(0)
 
-    def has_room(self, live: int) -> bool:
+    def fits(self, live: int) -> bool:
         """Whether one more live trial leaves room for the best one's, and for one in flight."""
         if not live or math.isinf(self._limit):
             return True
         best = self._best_finished()
         needed = (live + 2 + (len(self._precious(best)) if best else 0)) * self._largest
-        if needed > self._limit:
+        return needed <= self._limit
+
+    def has_room(self, live: int) -> bool:
+        if not (fits := self.fits(live)):
             self._notices.tell(
                 "held back",
                 f"max_total_size has room for {live} unfinished trials with checkpoints of "
                 f"{format_bytes(self._largest)}. The rest wait, so fewer are compared.",
             )
-        return needed <= self._limit
+        return fits
 
     def grant(self, stuck: bool = False) -> list[Trial]:
         """Those that may write now. `stuck` says that no room will come free by itself."""

@@ -16,6 +16,7 @@ from tuneyard.node.messages import (
     Heard,
     Notice,
     Returned,
+    Using,
 )
 from tuneyard.store import database
 from tuneyard.store.trial import Ending, Trial
@@ -62,6 +63,8 @@ def hear(registry: Registry, message: FromEngine) -> None:
             registry.tell(message.event)
         case Borrowed():
             registry.mark_borrowed(message.trials)
+        case Using():
+            registry.uses[message.trial] = message.use
         case Notice():
             registry.notices.tell(message.text, message.text)
     registry.grant_wishes()
@@ -139,6 +142,7 @@ def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
         gone = Gone(*attempt, Outcome.LOST, lost.pop(attempt))
     outcome = gone.outcome
     registry.disk.release(trial)
+    registry.uses.pop(trial.number, None)
     if outcome is not Outcome.RETURNED:
         registry.experiment.discard_staged(trial)
     if gone.ran_out_of and registry.shares.can_give_more(trial, gone.ran_out_of):

@@ -5,6 +5,7 @@ So nothing is acknowledged, and no attempt starts, that a crash could make the j
 """
 
 import math
+import signal
 import time
 from itertools import takewhile
 
@@ -21,8 +22,10 @@ from tuneyard.driver.plan import Revival
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.supply import Supply
+from tuneyard.driver.window import Window
 from tuneyard.engines.base import Capacity, Engine, FromEngine
 from tuneyard.node.messages import About, Tell
+from tuneyard.store.journal import Event
 from tuneyard.store.trial import Ending, Trial
 from tuneyard.worker.messages import DiskGranted, Leave
 
@@ -45,6 +48,7 @@ class Driver:
         self._helpers = registry.nesting.helpers
         self._desk = Desk(str(experiment.folder), registry.nesting, self._pump)
         self._supply = Supply(engine, self._core, experiment.trials)
+        self._window = Window(registry)
         self._searcher_is_silent = False
         self._unheard: list[FromEngine] = []
         self._factory = TrialFactory(
@@ -60,6 +64,7 @@ class Driver:
             try:
                 self._run_trials(revival, interrupts)
                 self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)
+                self._note("interrupted" if self._core.draining else "finished")
                 self._commit()
                 self._registry.nesting.services.end(None)
                 while self._helpers.alive and self._pump():
@@ -80,6 +85,8 @@ class Driver:
         )
         registry.reporter.open()
         try:
+            if self._experiment.trials:
+                self._experiment.journal.add_event(Event(-1, time.time(), "restored", "", 0, []))
             for trial in self._experiment.trials:
                 registry.take_up(trial, revival)
             heard = self._poll(0)
@@ -130,6 +137,10 @@ class Driver:
         for message in heard:
             hear(registry, message)
         self._desk.attend()
+        self._window.take_orders()
+        if self._window.is_stopped:
+            registry.notices.tell("stop", "Stopping as asked. Tuner.restore() goes on from here.")
+            self._drain(GRACE[signal.SIGTERM])
         if registry.first_failure:
             self._drain(_FAIL_FAST_GRACE)
         if not self._stopped and self._advisors.stop_all():
@@ -142,6 +153,8 @@ class Driver:
         self._may_write = registry.disk.grant()
         self._relieve_stall()
         self._advisors.announce("on_step_end")
+        if self._window.is_due():
+            self._note()
         self._commit()
         self._dispatch()
         registry.watch.check(over=False)
@@ -155,15 +168,30 @@ class Driver:
         registry, core = self._registry, self._core
         registry.decide()
         for _ in range(_NEW_TRIALS_PER_TURN):
-            if self._stopped or self._control.spent:
+            if self._makes_no_more():
                 return
             # With nothing alive there is nobody to wait for, and the core says what is missing.
             has_room = core.has_room(registry.shares.next_request()) or not core.trials
             if not (has_room and registry.disk.has_room(len(core.trials)) and self._add_trial()):
                 return
 
+    def _makes_no_more(self) -> bool:
+        return self._stopped or self._control.spent or self._core.draining or self._window.is_paused
+
+    def _note(self, ended: str = "") -> None:
+        hindrances = {
+            "the experiment is stopping": self._stopped or self._core.draining,
+            "the experiment is paused": self._window.is_paused,
+            "max_total_size has no room for its checkpoints": not self._registry.disk.fits(
+                len(self._core.trials)
+            ),
+            "the searcher has no suggestion yet": self._searcher_is_silent,
+        }
+        hindrance = next((text for text, holds in hindrances.items() if holds), "")
+        self._window.note(self._registry.shares.next_request(), hindrance, ended)
+
     def _add_trial(self) -> bool:
-        if self._stopped or self._control.spent or self._core.draining:
+        if self._makes_no_more():
             return False
         suggestion = self._advisors.suggest(self._factory.next_id(), not self._core.trials)
         self._searcher_is_silent = suggestion is None
@@ -175,7 +203,7 @@ class Driver:
     def _upcoming(self) -> list[Request]:
         """The trials that would be made if there were room."""
         registry, count = self._registry, self._registry.plan.trial_count
-        if self._stopped or self._control.spent:
+        if self._makes_no_more():
             return []
         # Room for one, or a searcher that had nothing to suggest would never be asked again.
         left = (
@@ -187,7 +215,7 @@ class Driver:
         )
         live = len(self._core.trials)
         fitting = takewhile(
-            lambda more: registry.disk.has_room(live + more), range(min(left, MAX_NEEDS))
+            lambda more: registry.disk.fits(live + more), range(min(left, MAX_NEEDS))
         )
         return [registry.shares.next_request()] * len(list(fitting))
 
@@ -197,7 +225,9 @@ class Driver:
             return False
         if waiting:
             return len(waiting) >= core.count_active()
-        return core.idle and not (self._engine.elastic and self._awaits_room())
+        if not core.idle or any(trial.held for trial in self._control.get_live_trials()):
+            return False
+        return not (self._engine.elastic and self._awaits_room())
 
     def _awaits_room(self) -> bool:
         """Whether a new trial is only waiting for the engine."""

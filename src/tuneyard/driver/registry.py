@@ -15,6 +15,7 @@ from tuneyard.core.commands import (
     Order,
     Placed,
     Refused,
+    Reshare,
     Start,
     Unpaused,
     Warned,
@@ -31,11 +32,18 @@ from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.shares import Shares
 from tuneyard.driver.watch import MetricWatch
 from tuneyard.store.experiment import Experiment
+from tuneyard.store.outlook import Use
 from tuneyard.store.trial import Ending, Failure, Trial
 from tuneyard.ui.reporters import choose_reporter
 from tuneyard.ui.tally import Tally
 
 _FAILURES_SHOWN = 10
+_CAUSES = {
+    Ending.RETURNED: "it had returned",
+    Ending.CONDITION: "a stop condition was met",
+    Ending.SCHEDULER: "by its scheduler",
+    Ending.USER: "by the user",
+}
 _STATUSES = {
     Phase.QUEUED: Trial.PENDING,
     Phase.RUNNING: Trial.RUNNING,
@@ -66,6 +74,7 @@ class Registry:
         self.reporter = choose_reporter(self._tally, plan.verbose)
         self.orders: list[Order] = []
         """They go out after the next commit."""
+        self.uses: dict[int, Use] = {}
         self.first_failure: Trial | None = None
         self._resting: set[Trial] = set()
         """Those that the searcher knows to be paused."""
@@ -139,7 +148,7 @@ class Registry:
             trial = self.experiment.trials[state.number]
             if trial.borrowed != (state.number in numbers):
                 trial.borrowed = not trial.borrowed
-                self.experiment.log(trial, "borrowing" if trial.borrowed else "owning", "")
+                self.log(trial, "borrowing" if trial.borrowed else "owning", "")
                 self.reporter.lent(trial)
 
     def place_claims(self) -> None:
@@ -166,6 +175,7 @@ class Registry:
         for command in commands:
             if isinstance(command, Placed | Refused | Displaced | Answer):
                 self.nesting.obey(command)
+                self._note_nested(command)
                 continue
             trial = self.experiment.trials[command.trial]
             if isinstance(command, Changed):
@@ -178,6 +188,13 @@ class Registry:
                 self.control.mark_paused(trial, False)
             else:
                 self.orders.append(command)
+            if isinstance(command, Reshare):
+                cause = (
+                    "to fit its measured peak"
+                    if trial.placement_group_factory.auto
+                    else "by its scheduler"
+                )
+                self.experiment.log(trial, "resized", cause, [command.share])
             if isinstance(command, Start):
                 trial.attempt = command.attempt
                 if trial.has_new_config():
@@ -187,7 +204,9 @@ class Registry:
     def _changed(self, trial: Trial, change: Changed, failure: Failure | None) -> None:
         was_running = trial.status == Trial.RUNNING or trial.ending is Ending.RETURNED
         trial.status = _STATUSES.get(change.phase, trial.status)
-        self.experiment.log(trial, change.phase.name.lower(), change.reason)
+        lost = trial.work_at_risk() if change.failed and not trial.is_finished() else 0.0
+        why = f" ({_CAUSES[trial.ending]})" if trial.ending and change.reason == "stopped" else ""
+        self.log(trial, change.phase.name.lower(), change.reason + why, lost)
         self._tally.update(trial)
         if change.phase is Phase.RUNNING:
             trial.heard_at = time.time()
@@ -213,9 +232,20 @@ class Registry:
             self.advisors.concluded(trial, was_running)
             self.reporter.ended(trial)
 
+    def _note_nested(self, command: Command) -> None:
+        if isinstance(command, Placed) and (owner := self.core.owner_of(command.claim)) is not None:
+            self.log(self.experiment.trials[owner], "workers", "its workers or service got room")
+        elif isinstance(command, Answer):
+            self.log(self.experiment.trials[command.trial], "workers", "its request was answered")
+
+    def log(self, trial: Trial, kind: str, reason: str, lost: float = 0.0) -> None:
+        state = self.core.trials.get(trial.number)
+        shares = state.process.holdings() if state and state.process else []
+        self.experiment.log(trial, kind, reason, shares, lost)
+
     def _evicted(self, trial: Trial, eviction: Evicted) -> None:
         lost = trial.work_at_risk() if eviction.lost_work else 0.0
-        self.experiment.log(trial, "evicted", f"{eviction.how}: {eviction.reason}", lost)
+        self.log(trial, "evicted", f"{eviction.how}: {eviction.reason}", lost)
         loss = f"{lost:.1f} s of work" if eviction.lost_work else "no work"
         self.notices.tell(
             f"evicted {trial} {time.time()}",

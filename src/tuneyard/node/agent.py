@@ -27,6 +27,7 @@ EXIT_GRACE = 5.0
 """Seconds for `atexit` handlers and leftover threads, once the trainable itself is over."""
 
 _ROUND = 0.1
+_LOOK = 2.0
 _HELPER_POLL = 0.01
 _TERM_SPREAD = 0.5
 """How long a TERM that is sent to every process of a job may take to reach the driver as well."""
@@ -104,6 +105,7 @@ class Agent:
             Gauge(launch.share, assignment.measured),
             oom_kills() if assignment.measured else 0,
         )
+        attempt.next_look = time.monotonic() + _LOOK / 4
         self._attempts[attempt.id] = attempt
         self._switchboard.add(attempt.channel, functools.partial(self._hear, attempt))
         assignment = replace(
@@ -223,6 +225,11 @@ class Agent:
             for attempt in self._attempts.values():
                 if attempt.gauge.measured:
                     self._monitor.sample(attempt.gauge)
+                if now >= attempt.next_look and attempt.id[0] >= 0:
+                    attempt.next_look = now + _LOOK
+                    self._outbox.append(
+                        messages.Using(*attempt.id, self._monitor.use(attempt.gauge))
+                    )
             self._count_foreign()
             self._next_measuring = now + (time.monotonic() - now) / _MEASURING_SHARE
 

@@ -24,6 +24,7 @@ class Attempt:
     earlier_oom_kills: int
     ended: Ended | None = None
     deadline: float = math.inf
+    next_look: float = 0.0
     frozen: bool = False
     """Its processes are stopped, and what it has said stays unheard."""
     unheard: list[FromTrial] = field(default_factory=list)

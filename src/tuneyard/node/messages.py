@@ -4,6 +4,7 @@ from typing import Literal
 
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
+from tuneyard.store.outlook import Use
 from tuneyard.store.trial import Failure
 from tuneyard.worker.messages import (
     Assignment,
@@ -61,6 +62,10 @@ class Foreign(Message, frozen=True):
     share: Share
 
 
+class Using(About, frozen=True):
+    use: Use
+
+
 class Notice(Message, frozen=True):
     """Something for the user to hear, once."""
 
@@ -81,4 +86,4 @@ class Gone(About, frozen=True):
 
 
 ToAgent = Launch | Tell | Reshare | Examine | Thaw
-FromAgent = Heard | Examined | Returned | Gone | Foreign | Notice
+FromAgent = Heard | Examined | Returned | Gone | Foreign | Using | Notice

@@ -12,6 +12,7 @@ from tuneyard.core.lifecycle import Footprint
 from tuneyard.core.resources import GPU, MEMORY, WHOLE, Share
 from tuneyard.node import gpus, tree
 from tuneyard.node.gpus import Reading
+from tuneyard.store.outlook import Use
 from tuneyard.worker.messages import Usage
 
 CONTEXT = 500_000_000
@@ -114,6 +115,14 @@ class Monitor:
         holders = [pid for pid in holders if pid in listed] or holders[:1]
         alone = holders[0] if len(holders) == len(readings) == 1 else None
         return Footprint(_host_memory(family)[0], on_gpu), alone
+
+    def use(self, gauge: Gauge) -> Use:
+        family, used, reserved = gauge.family(), 0, 0
+        for card, amount in gauge.share.gpus.items():
+            if reading := self._read(card):
+                used += _on_card(gauge, family, card, reading)
+                reserved += amount * reading.total // WHOLE
+        return Use(_host_memory(family)[0], used, reserved)
 
     def foreign(self, gauges: Iterable[Gauge]) -> Share:
         """The memory that is in use beyond what our attempts hold within their shares."""

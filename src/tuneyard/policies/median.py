@@ -77,7 +77,7 @@ class MedianStoppingRule(RankingScheduler):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         last_call = tune_controller.spent or tune_controller.stalled
         for trial in tune_controller.get_live_trials():
-            if trial.status == Trial.PAUSED and (last_call or trial.trial_id not in self._demoted):
+            if trial.is_resumable() and (last_call or trial.trial_id not in self._demoted):
                 return trial
         return None
 

@@ -116,7 +116,7 @@ class PopulationBasedTraining(RankingScheduler):
         if not (tune_controller.spent or tune_controller.stalled):
             return None  # A resumed trial would go before those that are yet to be made.
         if not self._synch:
-            return next((t for t in self._members if t.status == Trial.PAUSED), None)
+            return next((t for t in self._members if t.is_resumable()), None)
         if all(_is_at_barrier(*entry) for entry in self._members.items()):
             self._exploit(tune_controller, list(self._members))
             for trial, member in self._members.items():

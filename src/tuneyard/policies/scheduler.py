@@ -86,7 +86,7 @@ class TrialScheduler(Stateful):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         """A paused trial that may run again. It is asked until it names no more."""
         live = tune_controller.get_live_trials()
-        return next((trial for trial in live if trial.status == Trial.PAUSED), None)
+        return next((trial for trial in live if trial.is_resumable()), None)
 
     def debug_string(self) -> str:
         return type(self).__name__

@@ -19,6 +19,7 @@ import msgspec
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.notices import Notices
+from tuneyard.core.resources import Share
 from tuneyard.store import database, files, journal
 from tuneyard.store.checkpoint import (
     CLASH_SUFFIX,
@@ -27,7 +28,7 @@ from tuneyard.store.checkpoint import (
     link_tree,
     published_name,
 )
-from tuneyard.store.journal import Journal
+from tuneyard.store.journal import Event, Journal
 from tuneyard.store.lock import DriverLock
 from tuneyard.store.trial import Failure, Progress, StoredCheckpoint, Trial
 
@@ -142,8 +143,10 @@ class Experiment:
         self.touch(trial)
 
     @_writes
-    def log(self, trial: Trial, phase: str, reason: str, lost: float = 0.0) -> None:
-        self.journal.add_event(trial, phase, reason, lost)
+    def log(
+        self, trial: Trial, phase: str, reason: str, shares: list[Share], lost: float = 0.0
+    ) -> None:
+        self.journal.add_event(Event(trial.number, time.time(), phase, reason, lost, shares))
         self.touch(trial)
 
     @_writes

@@ -3,10 +3,9 @@
 import os
 import pickle
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import msgpack
@@ -15,7 +14,10 @@ from tuneyard.common import pickling
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.core.resources import Share
 from tuneyard.store import database
+from tuneyard.store.files import readable
+from tuneyard.store.outlook import Outlook
 from tuneyard.store.trial import Ending, Failure, StoredCheckpoint, Trial
 
 FILE_NAME = "journal.db"
@@ -25,7 +27,7 @@ SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
 CREATE TABLE meta (key TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
 CREATE TABLE trials (trial INTEGER PRIMARY KEY, record BLOB);
-CREATE TABLE configs (trial INTEGER PRIMARY KEY, pickled BLOB);
+CREATE TABLE configs (trial INTEGER PRIMARY KEY, pickled BLOB, params BLOB);
 CREATE TABLE results (
     trial INTEGER, step INTEGER, attempt INTEGER, superseded INTEGER, metrics BLOB,
     PRIMARY KEY (trial, step, attempt)
@@ -34,7 +36,10 @@ CREATE TABLE checkpoints (
     trial INTEGER, number INTEGER, record BLOB, PRIMARY KEY (trial, number)
 ) WITHOUT ROWID;
 CREATE TABLE litter (path TEXT);
-CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT, lost REAL);
+CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT, lost REAL, shares BLOB);
+CREATE TABLE samples (
+    time REAL, reserved INTEGER, used INTEGER, gpu_reserved INTEGER, gpu_used INTEGER
+);
 CREATE TABLE states (owner TEXT, key TEXT, pickled BLOB, UNIQUE (owner, key));
 """
 
@@ -60,6 +65,27 @@ class _TrialRecord(msgspec.Struct):
     folder: str
     bundles: list[dict[str, float]]
     strategy: str
+
+
+class Event(NamedTuple):
+    trial: int
+    time: float
+    kind: str
+    """A phase, or such as "resized" or "evicted". "restored" is of no trial, but of the run."""
+    reason: str
+    lost: float
+    shares: list[Share]
+    """What it holds from then on."""
+
+
+class Sample(NamedTuple):
+    """The memory of all trials, in bytes."""
+
+    time: float
+    reserved: int
+    used: int
+    gpu_reserved: int
+    gpu_used: int
 
 
 class Journal:
@@ -96,11 +122,32 @@ class Journal:
     def put_config(self, trial: Trial) -> None:
         configs = (trial.config, trial.evaluated_params, trial.past_configs)
         pickled = pickling.pack(configs, f"the config of {trial}")
-        self._sql("REPLACE INTO configs VALUES (?, ?)", (trial.number, pickled))
+        params = msgpack.encode(readable(trial.evaluated_params))
+        self._sql("REPLACE INTO configs VALUES (?, ?, ?)", (trial.number, pickled, params))
 
-    def add_event(self, trial: Trial, phase: str, reason: str, lost: float) -> None:
-        row = (trial.number, time.time(), phase, reason, lost)
-        self._sql("INSERT INTO events VALUES (?, ?, ?, ?, ?)", row)
+    def add_event(self, event: Event) -> None:
+        self._sql(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+            (*event[:-1], msgpack.encode(event.shares)),
+        )
+
+    def events(self) -> Iterator[Event]:
+        decode = msgpack.Decoder(list[Share]).decode
+        rows = self._sql("SELECT * FROM events ORDER BY rowid")
+        return (Event._make((*row[:-1], decode(row[-1]))) for row in rows)
+
+    def put_outlook(self, outlook: Outlook) -> None:
+        self._sql("REPLACE INTO meta VALUES ('outlook', ?)", (msgpack.encode(outlook),))
+
+    def outlook(self) -> Outlook:
+        packed = self.meta().get("outlook")
+        return msgpack.decode(packed, type=Outlook) if packed else Outlook()
+
+    def add_sample(self, sample: Sample) -> None:
+        self._sql("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", sample)
+
+    def samples(self) -> list[Sample]:
+        return list(map(Sample._make, self._sql("SELECT * FROM samples ORDER BY rowid")))
 
     def add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
         row = (trial.number, step, trial.attempt, msgpack.encode(metrics))
@@ -151,18 +198,24 @@ class Journal:
         rows = self._sql("SELECT key, pickled FROM states WHERE owner = ? ORDER BY rowid", (owner,))
         return dict(rows.fetchall())
 
-    def trials(self) -> list[Trial]:
+    def trials(self, unpickle: bool = True) -> list[Trial]:
+        """Without `unpickle`, no stored code runs, and each config is only its varied values."""
         rows = self._sql("SELECT * FROM trials JOIN configs USING (trial) ORDER BY trial")
-        trials = [self._trial(*row) for row in rows.fetchall()]
+        trials = [
+            self._trial(number, record, pickled if unpickle else None, params)
+            for number, record, pickled, params in rows.fetchall()
+        ]
         for number, record in self._sql("SELECT trial, record FROM checkpoints ORDER BY 1, number"):
             stored = msgpack.decode(record, type=StoredCheckpoint)
             trials[number].checkpoints[stored.number] = stored
         return trials
 
-    def _trial(self, number: int, record: bytes, pickled: bytes) -> Trial:
+    def _trial(self, number: int, record: bytes, pickled: bytes | None, params: bytes) -> Trial:
         fields: dict[str, Any] = msgspec.structs.asdict(msgpack.decode(record, type=_TrialRecord))
         try:
-            config, evaluated_params, past_configs = pickle.loads(pickled)
+            config, evaluated_params, past_configs = (
+                pickle.loads(pickled) if pickled else (varied := msgpack.decode(params), varied, [])
+            )
         except Exception as error:
             raise StorageError(
                 f"Cannot load the config of trial {fields['trial_id']} from {self._path}: "

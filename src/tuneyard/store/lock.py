@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import socket
+import struct
 import threading
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tuneyard.common.text import printable
 # a second driver in this one would be let in, and would drop the lock by closing its file.
 _held: set[tuple[int, Path]] = set()
 _guard = threading.Lock()
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 class DriverLock:
@@ -50,6 +52,21 @@ class DriverLock:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
             Notices().tell("lock", f"{folder} has no file locks. Start only one driver on it.")
+
+
+def is_held(folder: Path) -> bool:
+    path = folder.resolve() / "driver.lock"
+    with _guard:
+        if (os.getpid(), path) in _held:
+            return True
+        try:
+            with open(path, "rb") as file:
+                question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+                return bool(
+                    _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))[0] != fcntl.F_UNLCK
+                )
+        except OSError:
+            return False
 
 
 def _in_use(folder: Path, holder: str) -> StorageError:

@@ -46,6 +46,7 @@ class Ending(StrEnum):
     CONDITION = "condition"
     """It met the `stop` condition, said that it was done, or ran out of the experiment's time."""
     SCHEDULER = "scheduler"
+    USER = "user"
 
 
 class Failure(Struct, frozen=True):
@@ -91,6 +92,8 @@ class Trial:
     ending: Ending | None = None
     paused: bool = False
     """Its scheduler has paused it, though it may have had to keep running."""
+    held: bool = False
+    """The user has paused it, for this run."""
     resized: bool = False
     """Its scheduler has chosen its share."""
     can_resume: bool = False
@@ -169,6 +172,10 @@ class Trial:
 
     def has_checkpoint(self) -> bool:
         return self.resume_from is not None
+
+    def is_resumable(self) -> bool:
+        """Whether it has come to rest in a pause that is its scheduler's to lift."""
+        return self.paused and self.status == Trial.PAUSED
 
     def is_finished(self) -> bool:
         return self.status in (Trial.TERMINATED, Trial.ERROR)

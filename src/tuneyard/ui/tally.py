@@ -9,7 +9,7 @@ from typing import Any
 
 from tuneyard.common.nested import merit
 from tuneyard.common.text import printable
-from tuneyard.core.resources import MEMORY, WHOLE, format_bytes
+from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, format_bytes
 from tuneyard.store.trial import Trial
 
 
@@ -77,6 +77,7 @@ class Tally:
                 if name == MEMORY
                 else f"{name} {used / WHOLE:g}/{total / WHOLE:g}"
                 for name, (used, total) in self._usage().items()
+                if used or name in (CPU, GPU, MEMORY)
             )
         )
 

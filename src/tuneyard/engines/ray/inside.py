@@ -11,6 +11,7 @@ import os
 import queue
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -104,7 +105,7 @@ def _wrap_get(ray: Any) -> None:
                 cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
                 if not (stuck := _unscheduled(ray)):
                     continue
-                if cpus and not session.has_workers:
+                if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
                     stack.enter_context(_room_for(session, [{CPU: cpus}]))
                 elif patience == _BEFORE_TELLING:
                     _tell_why(ray, session, stuck[0])
@@ -128,6 +129,11 @@ def _unscheduled(ray: Any) -> list[dict[str, float]]:
         for entry in demand.bundles_by_count
         if entry.bundle
     ]
+
+
+def _would_help(ray: Any, stuck: list[dict[str, float]], cpus: float) -> bool:
+    free = Counter(ray.available_resources()) + Counter({CPU: cpus})
+    return any(Counter(wanted) <= free for wanted in stuck)
 
 
 def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:

@@ -89,9 +89,9 @@ class Reservations:
             for piece in sorted(self._pieces, key=lambda p: not (p.share and owed.covers(p.share))):
                 if piece.share and piece.share.overlaps(owed):
                     rest, owed = piece.share.beyond(owed), owed.beyond(piece.share)
-                    self._remove(piece)
-                    if rest:
+                    if rest:  # Asked for first, so that it is next in line for what comes free.
                         self._create(_key(_request(rest), rest.node)).share = rest
+                    self._remove(piece)
 
     def follow(self) -> None:
         """Take in the groups that Ray has placed."""

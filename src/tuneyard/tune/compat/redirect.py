@@ -120,23 +120,24 @@ def _share_names(module: ModuleType) -> None:
         setattr(module, name, _Either(name))
     for name in _SETTINGS:
         _fall_back(getattr(module, name), getattr(tune, name))
+        if module.__name__ == "ray.air":  # No trainer takes these any more.
+            setattr(module, name, getattr(tune, name))
     vars(module).setdefault("Checkpoint", tune.Checkpoint)
 
 
 def _fall_back(theirs: Any, ours: type) -> None:
     """A Tuner can take Ray's settings too. For arguments that only Tune has, make ours instead."""
 
+    only_ours = (tune.Callback, tune.CheckpointConfig, tune.FailureConfig)
+
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         given = [*kwargs.values(), *(kwargs.get("callbacks") or ())]
         if cls is theirs and given:
-            if any(
-                type(value).__module__.startswith("tuneyard.") or isinstance(value, tune.Callback)
-                for value in given
-            ):
+            if any(isinstance(value, only_ours) for value in given):
                 return ours(*args, **kwargs)
             try:
                 vars(theirs)["__init__"](object.__new__(cls), *args, **kwargs)
-            except (DeprecationWarning, TypeError):
+            except (DeprecationWarning, ImportError, TypeError):
                 return ours(*args, **kwargs)
         return object.__new__(cls)
 

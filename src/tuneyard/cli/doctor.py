@@ -1,0 +1,137 @@
+"""`tuneyard doctor`: what this machine supports, and why not."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import typer
+
+from tuneyard.cli.common import print_table
+from tuneyard.common.errors import TuneError
+from tuneyard.core.resources import format_bytes
+
+_SLURM_CONFS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+
+
+def doctor() -> None:
+    """Check what this machine supports."""
+    rows = []
+    pool = os.environ.pop("TUNEYARD_POOL", "")  # The trial below must not wait for a grant.
+    checks: dict[str, Callable[[], str]] = {
+        "trials": _trials,
+        "GPUs": _gpus,
+        "suspending": _suspend,
+        "pool": lambda: _pool(pool),
+        "Ray": _ray,
+        "Slurm": _slurm,
+        "reports": lambda: _extra("plotly", "report"),
+    }
+    for name, check in checks.items():
+        try:
+            rows.append([name, "yes", check()])
+        except (TuneError, OSError) as error:
+            rows.append([name, "no", " ".join(str(error).split())])
+    print_table(rows)
+    raise typer.Exit(rows[0][1] != "yes")
+
+
+def _trials() -> str:
+    from tuneyard import tune
+    from tuneyard.driver import runtime
+    from tuneyard.node import hardware
+
+    began = time.perf_counter()
+    runtime.init(engine="local", num_gpus=0)
+    with tempfile.TemporaryDirectory() as folder:
+        running = tune.RunConfig(storage_path=folder, verbose=0)
+        for error in tune.Tuner(lambda config: 0, run_config=running).fit().errors:
+            raise TuneError(f"A trial failed: {error!r}")
+    took = time.perf_counter() - began
+    size = f"{hardware.cpus():g} CPUs and {format_bytes(hardware.memory())}"
+    return f"{size}; a sweep of one took {took:.2f} s"
+
+
+def _gpus() -> str:
+    from tuneyard.node import gpus
+
+    with gpus.nvml() as present:
+        if not present:
+            raise TuneError(
+                "NVML finds no NVIDIA driver. tuneyard.init(num_gpus=...) declares cards."
+            )
+        cards = gpus.discover(None)
+        readings = [gpus.read(card.uuid) if card.uuid else None for card in cards]
+    if not cards:
+        raise TuneError(
+            f"None is visible; CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}."
+        )
+    return "; ".join(
+        (
+            f"{format_bytes(r.total - r.used)} of {format_bytes(r.total)} free"
+            if r
+            else "cannot be measured"
+        )
+        + (", exclusive and so not shared" if card.exclusive else "")
+        for card, r in zip(cards, readings, strict=True)
+    )
+
+
+def _suspend() -> str:
+    from tuneyard.node import gpus
+    from tuneyard.node.suspender import Suspender, Verdict
+
+    if not (cards := gpus.discover(None)):
+        raise TuneError("There is no GPU.")
+    suspender, verdicts = Suspender(sys.path), list[Verdict]()
+    suspender.probe(cards[0].id, verdicts.append)
+    while not verdicts:
+        time.sleep(0.05)
+        suspender.poll()
+    if not verdicts[0].worked:
+        raise TuneError(f"{verdicts[0].cause}. Paused trials will use their checkpoints.")
+    return "a test process got its GPU memory back"
+
+
+def _pool(path: str) -> str:
+    from tuneyard.pool import protocol
+
+    if not path:
+        raise TuneError(f"{protocol.SOCKET_VARIABLE} is not set.")
+    try:
+        protocol.call(
+            path, protocol.Join("doctor", "doctor", os.environ.get(protocol.TEAM_VARIABLE) or None)
+        )[0].close()
+    except OSError as error:
+        raise protocol.unreachable(path, error) from error
+    return f"{path} takes you in"
+
+
+def _ray() -> str:
+    from tuneyard.engines.ray import version
+
+    version.check()
+    _extra("cryptography", "ray")
+    return f"Ray {version.SUPPORTED} is installed"
+
+
+def _slurm() -> str:
+    from tuneyard.engines.slurm import commands
+
+    if not shutil.which("sbatch"):
+        raise TuneError("There is no sbatch on the PATH.")
+    # Without one, Slurm's commands would go looking for a controller in DNS.
+    if not (os.environ.get("SLURM_CONF") or any(map(os.path.exists, _SLURM_CONFS))):
+        raise TuneError("sbatch is there, but no slurm.conf is. Set SLURM_CONF to have it tried.")
+    _extra("cryptography", "slurm")
+    commands.list_own()
+    return "the controller answers"
+
+
+def _extra(module: str, extra: str) -> str:
+    if importlib.util.find_spec(module) is None:
+        raise TuneError(f"It needs {module}, which tuneyard's {extra} extra installs.")
+    return f"{module} is installed"

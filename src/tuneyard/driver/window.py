@@ -1,0 +1,107 @@
+"""The driver's side of `tuneyard status`, `pause`, `resume` and `stop`."""
+
+import time
+
+from tuneyard.core.resources import MEMORY, Grant, Request
+from tuneyard.driver.registry import Registry
+from tuneyard.store.journal import Sample
+from tuneyard.store.outlook import Outlook, Sight, take_orders
+from tuneyard.store.trial import Ending, Trial
+
+_LOOK = 0.2
+_NOTE = 1.0
+_EXPLAINED = 100
+"""Of the trials that wait. Each explanation goes through all that run."""
+_SAMPLES = 500
+"""Samples are at least this part of the run apart, so that a long one keeps few."""
+
+
+class Window:
+    def __init__(self, registry: Registry) -> None:
+        self.is_paused = False
+        self.is_stopped = False
+        self._registry = registry
+        self._began = time.monotonic()
+        self._look_due = self._note_due = self._sample_due = 0.0
+        for _ in take_orders(registry.experiment.folder):
+            pass  # They were meant for an earlier run.
+
+    def take_orders(self) -> None:
+        if (now := time.monotonic()) < self._look_due:
+            return
+        self._look_due = now + _LOOK
+        registry, control = self._registry, self._registry.control
+        for order in take_orders(registry.experiment.folder):
+            self._note_due = 0
+            trials = control.get_live_trials()
+            if order.trial is not None:
+                trials = [trial for trial in trials if trial.number == order.trial]
+            elif order.verb == "stop":
+                self.is_stopped = True
+                continue
+            else:
+                self.is_paused = order.verb == "pause"
+            for trial in trials:
+                registry.log(trial, "ordered", f"the user asked to {order.verb} it")
+                if order.verb == "stop":
+                    control.end_trial(trial, Ending.USER)
+                else:
+                    control.hold(trial, order.verb == "pause")
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._note_due
+
+    def note(self, upcoming: Request, hindrance: str, ended: str = "") -> None:
+        """`hindrance` is what keeps the next trial from being made, other than a lack of room."""
+        registry, core, began = self._registry, self._registry.core, time.monotonic()
+        plan, trials, sights = registry.plan, registry.experiment.trials, dict[int, Sight]()
+        for number, state in core.trials.items():
+            trial, share = trials[number], state.process.held if state.process else None
+            reason = "" if trial.status == Trial.RUNNING else state.reason
+            if trial.held or trial.paused:
+                who = "the user" if trial.held else "its scheduler"
+                reason = f"paused by {who}: {reason or 'it runs on until it can pause'}"
+            elif trial in registry.disk.waiting:
+                reason = "waits for room in max_total_size"
+            elif len(sights) < _EXPLAINED or trial.status == Trial.RUNNING:
+                reason = core.why_waiting(state, upcoming) or reason
+            sights[number] = Sight(share, registry.uses.get(number), reason, trial.borrowed)
+        more = not (registry.control.spent or ended)
+        outlook = Outlook(
+            time=time.time(),
+            ended=ended,
+            metric=plan.metric,
+            mode=plan.mode,
+            total=plan.trial_count,
+            nodes=[
+                Grant(n, dict(node.total.amounts), dict(node.total.gpus))
+                for n, node in core.ledger.nodes.items()
+            ],
+            booked=core.ledger.usage(),
+            paused_memory=(core.parking.used, core.parking.budget),
+            disk_budget=plan.retention.max_total_size,
+            next_waits_for=(hindrance or core.why_waiting(None, upcoming)) if more else "",
+            trials=sights,
+        )
+        with registry.experiment.explained():
+            registry.experiment.journal.put_outlook(outlook)
+            if began >= self._sample_due:
+                self._sample_due = began + (began - self._began) / _SAMPLES
+                registry.experiment.journal.add_sample(_sample(outlook))
+        self._note_due = began + max(_NOTE, 20 * (time.monotonic() - began))
+
+
+def _sample(outlook: Outlook) -> Sample:
+    sights = [sight for sight in outlook.trials.values() if sight.share]
+    uses = [sight.use for sight in outlook.trials.values() if sight.use]
+    return Sample(
+        outlook.time,
+        sum(sight.share.amounts.get(MEMORY, 0) for sight in sights if sight.share),
+        sum(use.host for use in uses),
+        sum(
+            sight.use.gpu_reserved
+            for sight in sights
+            if sight.use and sight.share and sight.share.gpus
+        ),
+        sum(use.gpu for use in uses),
+    )

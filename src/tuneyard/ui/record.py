@@ -1,0 +1,59 @@
+"""An experiment as the commands that explain it see it: live, finished or crashed."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuneyard.common.errors import TuneError
+from tuneyard.core.resources import GPU, Share, format_amount
+from tuneyard.store import experiment, lock
+from tuneyard.store.journal import Journal
+from tuneyard.store.outlook import Outlook
+from tuneyard.store.trial import Trial
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+    state: str
+    outlook: Outlook
+    trials: list[Trial]
+    journal: Journal
+
+    def trial(self, name: str) -> Trial:
+        """By number, id, name or folder."""
+        for trial in self.trials:
+            by_number = name.isdecimal() and len(name) < 12 and int(name) == trial.number
+            if by_number or name.rstrip("/") in (trial.trial_id, str(trial), Path(trial.path).name):
+                return trial
+        known = (
+            f"numbers run from 0 to {len(self.trials) - 1}" if self.trials else "it has none yet"
+        )
+        raise TuneError(f"{self.folder} has no trial {name!r}; {known}.")
+
+    def describe(self, shares: list[Share]) -> str:
+        cards = {node.node: list(node.gpus) for node in self.outlook.nodes}
+        words = []
+        for share in shares:
+            parts = [format_amount(name, amount) for name, amount in share.amounts.items()]
+            for card, amount in share.gpus.items():
+                known = cards.get(share.node, [])
+                label = known.index(card) if card in known else card
+                parts.append(f"{format_amount(GPU, amount)} of card {label}")
+            words.append(", ".join(parts) + (f" on {share.node}" if len(cards) > 1 else ""))
+        return "; ".join(words[:4]) + (f"; {len(words) - 4} more" if words[4:] else "")
+
+
+@contextlib.contextmanager
+def opened(folder: Path) -> Iterator[Record]:
+    """It runs none of the experiment's code, and so is safe on anybody's folder."""
+    if not experiment.exists(folder):
+        below = [path.parent.name for path in folder.glob("*/journal.db")]
+        hint = f" Inside it are {sorted(below)[-5:]}." if below else ""
+        raise TuneError(f"{folder} holds no experiment: give storage_path/name.{hint}")
+    was_live = lock.is_held(folder)
+    with experiment.read(folder) as journal:
+        outlook = journal.outlook()
+        state = "running" if was_live else outlook.ended or "crashed"
+        yield Record(folder, state, outlook, journal.trials(unpickle=False), journal)

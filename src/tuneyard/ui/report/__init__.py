@@ -1,0 +1,1 @@
+"""`tuneyard report`: one HTML file that works offline."""
