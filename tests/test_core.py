@@ -1,10 +1,20 @@
 import pytest
 
 from tuneyard.core.commands import Changed, Dismiss, Proceed, Save, Start
-from tuneyard.core.events import Draining, Exited, Granted, Reported, Seated, Steered, Submitted
+from tuneyard.core.events import (
+    Draining,
+    Exited,
+    Granted,
+    Recall,
+    Reported,
+    Seated,
+    Steered,
+    Submitted,
+    Withheld,
+)
 from tuneyard.core.lifecycle import Goal, Outcome, Phase
 from tuneyard.core.machine import Core
-from tuneyard.core.resources import Grant, Request
+from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
 
 
@@ -125,3 +135,33 @@ def test_a_card_takes_no_more_trials_than_it_has_seats():
     assert "would add no throughput" in core.trials[2].reason
     core.handle(Seated("node", "0", 3))
     assert started(core) == [2]
+
+
+def test_a_recall_takes_only_the_trials_on_the_recalled_card():
+    core = machine(cpus=4, gpus=2, paused_memory=0)
+    submit(core, *[Request({"CPU": 1000}, (500,))] * 4)
+    started(core)
+    recall = Withheld(Share("node", {"CPU": 2000}, {"0": 1000}), Recall("owner", overdue=True))
+    assert {c.trial for c in tell(core, recall) if isinstance(c, Dismiss)} == {0, 1}
+
+
+def test_a_trial_that_never_saves_before_its_node_goes_fails_in_the_end():
+    core = machine(cpus=1)
+    submit(core, cpus(1))
+    for attempt in (1, 2, 3):
+        assert started(core) == [0]
+        tell(core, Withheld(Share("node", {"CPU": 1000}), Recall("time is up", whole_node=True)))
+        tell(core, Exited(0, attempt, Outcome.LOST))
+        core.handle(Withheld(Share("node")))
+    assert not core.trials
+
+
+def test_a_preempted_trial_that_never_saved_goes_on_only_on_a_safe_node():
+    core = machine(cpus=1)
+    tell(core, Granted(Grant("scavenger", {"CPU": 1000}, revocable=True)))
+    submit(core, cpus(1), cpus(1))
+    started(core)
+    core.handle(Exited(1, 1, Outcome.LOST))
+    assert started(core) == []
+    core.handle(Exited(0, 1, Outcome.RETURNED))
+    assert started(core) == [1]

@@ -28,6 +28,16 @@ gangs = st.lists(
     min_size=1,
     max_size=3,
 )
+recalls = st.sampled_from(
+    [
+        None,
+        *(
+            events.Recall("recalled", whole, late)
+            for whole in (False, True)
+            for late in (False, True)
+        ),
+    ]
+)
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=2)
 picks = st.integers(0, 100)
 goals = st.sampled_from([Goal.RUN, Goal.PAUSE, Goal.PAUSE, Goal.STOP])
@@ -47,6 +57,7 @@ class Process:
     parked: bool = False
     suspended: bool = False
     replaced: bool = False
+    mid_step: bool = False
     asking: bool = False
     workers: int | None = None
     below: dict = field(default_factory=dict)
@@ -97,6 +108,8 @@ class Cluster(RuleBasedStateMachine):
             if isinstance(order, commands.Placed | commands.Refused):
                 self.concluded(order)
                 continue
+            if isinstance(order, commands.Displaced):
+                continue
             assert order.trial not in self.final
             process = self.processes.get(order.trial)
             match order:
@@ -109,13 +122,26 @@ class Cluster(RuleBasedStateMachine):
                     assert sum(share.gpus.values()) == sum(request.gpus)
                     on_gpu = bool(share.gpus) and trial % 3 > 0
                     self.processes[trial] = Process(attempt, share, 1 + trial % 3, on_gpu)
+                case commands.Dismiss() if process.doing == "leaving":
+                    assert order.at_once
+                case commands.Freeze():
+                    assert process.doing == "working"
+                    process.doing, process.mid_step = order, True
+                case commands.Thaw():
+                    assert (process.doing, process.suspended) == ("waiting", False)
+                    process.doing, process.mid_step = "working", False
                 case commands.Dismiss():
-                    assert order.waiting == (process.doing == "waiting")
+                    assert order.waiting == (process.doing == "waiting" and not process.mid_step)
                     no_work_is_lost = process.saved or process.replaced
                     assert no_work_is_lost or order.trial in self.stopped | self.sacrificed
                     self.sacrificed.discard(order.trial)
                     process.doing = "leaving"
-                case commands.WantCheckpoint() | commands.Warned() | commands.Unpaused():
+                case (
+                    commands.WantCheckpoint()
+                    | commands.Warned()
+                    | commands.Unpaused()
+                    | commands.Evicted()
+                ):
                     pass
                 case commands.Answer() if process.workers:
                     process.awaited.clear()
@@ -149,7 +175,7 @@ class Cluster(RuleBasedStateMachine):
         if "break a deadlock with" in change.reason and change.phase is Phase.LEAVING:
             assert not any(map(self.is_at_work, self.processes.values()))
             self.sacrificed.add(change.trial)
-        if "there no longer" in change.reason:
+        if "there no longer" in change.reason or change.reason.startswith("killed"):
             self.sacrificed.add(change.trial)
         self.failures[change.trial] += change.failed
         if change.phase in (Phase.DONE, Phase.FAILED):
@@ -182,8 +208,9 @@ class Cluster(RuleBasedStateMachine):
     @rule()
     def decide(self):
         self.obey(self.core.decide())
+        self.core.balance([])
         at_work = any(map(self.is_at_work, self.processes.values()))
-        if not at_work and not any(node.foreign for node in self.core.ledger.nodes.values()):
+        if not at_work and not self.core.ledger.withheld():
             # Nothing more will happen, so only the scheduler may be what they wait for.
             assert all(trial.phase is Phase.PAUSED for trial in self.core.trials.values())
             assert self.core.idle
@@ -253,6 +280,21 @@ class Cluster(RuleBasedStateMachine):
             process.awaited.clear()
             del process.below[claim]
             self.tell(events.Released(claim))
+
+    @rule(index=picks, part=st.sampled_from([{}, {"CPU": 1000}, {"g0": 1000}]), how=recalls)
+    def recall(self, index, part, how):
+        grant = self.grants[index % len(self.grants)]
+        share = Share(
+            grant.node,
+            *({k: n for k, n in part.items() if k in kind} for kind in (grant.amounts, grant.gpus)),
+        )
+        if how and how.whole_node:
+            share = grant
+        self.tell(events.Withheld(share, how if share else None))
+        self.decide()
+        if share and how and how.overdue:
+            holders = (p for p in self.processes.values() if p.share.node == grant.node)
+            assert share is not grant or all(process.doing == "leaving" for process in holders)
 
     @precondition(lambda self: self.services)
     @rule()
@@ -326,6 +368,8 @@ class Cluster(RuleBasedStateMachine):
         """With every pause lifted and every step the last, all must come to an end."""
         if not hasattr(self, "core"):
             return
+        for grant in self.grants:
+            self.tell(events.Withheld(Share(grant.node)))
         for trial in range(self.count):
             self.steer(trial, Goal.RUN)
         for _ in range(20 * self.count + 1):

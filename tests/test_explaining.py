@@ -3,7 +3,7 @@ import os
 import signal
 
 import pytest
-from support import MARK, Barrier, climb, marked_processes, notes, wait_until
+from support import MARK, Barrier, Crash, climb, marked_processes, notes, wait_until
 from typer.testing import CliRunner
 
 import tuneyard
@@ -51,7 +51,8 @@ def live(script, tmp_path):
 
 
 def test_status_gives_shares_use_and_what_the_next_trial_waits_for(live, look, folder):
-    (trial,) = wait_until(lambda: [trial for trial in look()["trials"] if trial["use"]])
+    wait_until(lambda: (look()["trials"][0]["use"] or {"host": 0})["host"] > 50e6)
+    (trial,) = look()["trials"]
     assert trial["share"]["gpus"] == {"0": 600}
     assert 50e6 < trial["use"]["host"] < 100e6
     assert "next trial: needs 0.6 GPU; GPU 0 has 0.4 free, the rest is held by 00000" in cli(
@@ -113,6 +114,12 @@ def test_why_tells_each_start_resize_and_pause(sweep, folder):
         "done",
     ]
     assert "by its scheduler; holds 0.2 GPU of card 0" in lines[1]
+
+
+def test_status_names_the_error_that_ended_a_run(sweep, folder, tmp_path):
+    with pytest.raises(ConnectionAbortedError):
+        sweep(lambda config: 0, callbacks=[Crash(tmp_path / "flag", 0)])
+    assert "failed with ConnectionAbortedError: the driver crashes" in cli("status", folder)
 
 
 def test_a_folder_that_is_no_experiment_points_to_those_inside(sweep, folder):

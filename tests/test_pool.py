@@ -91,8 +91,9 @@ def test_a_dead_clients_grants_return_and_a_deaf_one_is_ended(pool, script, tmp_
 def test_a_job_that_cannot_be_frozen_is_signalled_and_started_again(pool):
     pool.start()
     flag = pool.folder / "saved"
-    work = f"[ -e {flag} ] && echo again && exit 5; trap 'touch {flag}; exit' USR1; "
-    work += "echo first; while :; do sleep 0.1; done"
+    work = f"[ -e {flag} ] && echo again && exit 5; "
+    work += f"(trap 'sleep 0.3; touch {flag}; exit' USR1; echo first; "
+    work += "while :; do sleep 0.1; done); true"
     with pool.job("a", work, "--gpus=2", "--paused-memory=0", "--signal=USR1") as borrower:
         assert borrower.stdout.readline() == "first\n"
         with pool.job("b", "true", "--gpus=1") as owner:
@@ -212,7 +213,7 @@ def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool
     books.settle({first, second})
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stray:
         fake_gpu.hold(stray.pid, cards[0], fake_gpu.GB)
-        books.take(first, protocol.Position(1, {}, []))
+        books.take(first, protocol.Position(first.newest, {}, []))
         books.take(second, protocol.Position(0, {}, both))
         books.settle({first, second})
         assert not second.member.pieces

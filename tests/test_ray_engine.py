@@ -11,7 +11,6 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_environment")]
 @pytest.mark.parametrize("cap", [None, 1])
 def test_trials_that_each_run_a_torch_trainer_finish_and_leave_nothing(tuneyard_run, cap):
     output = tuneyard_run(f"""
-        import time
         import ray
         import ray.train.torch
         from ray import tune
@@ -37,10 +36,13 @@ def test_trials_that_each_run_a_torch_trainer_finish_and_leave_nothing(tuneyard_
         assert results.num_terminated == 3, results.errors
         print("losses", [result.metrics["loss"] for result in results])
 
+        from ray._private.state import actors
         from support import wait_until
         states = lambda table, key: {{entry[key] for entry in table.values()}}
         wait_until(lambda: states(ray.util.placement_group_table(), "state") == {{"REMOVED"}})
-        wait_until(lambda: states(ray._private.state.actors(), "State") == {{"DEAD"}})
+        # That one is Ray's own, for the whole cluster, and holds nothing.
+        alive = lambda: {{a["Name"] for a in actors().values() if a["State"] != "DEAD"}}
+        wait_until(lambda: alive() <= {{"AutoscalingCoordinator"}})
     """)
     assert "losses [0.5, 0.5, 0.5]" in output
 

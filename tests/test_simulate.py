@@ -57,6 +57,7 @@ def test_a_spreadsheets_export_with_other_columns_is_read(tmp_path):
     [
         ("cluster", "who", "no column for team.*--column team=NAME"),
         ("2024-01-01 02", "01/02/2024 02", "line 4: timestamp.*--date-format"),
+        (TRACE[36:], "45304.375,60,1,a", "could be seconds, or a spreadsheet's days"),
         (",3600,", ",lots,", "line 4: duration"),
         ("3600,1", "3600,1.5", "line 4: a job cannot run"),
     ],

@@ -44,15 +44,16 @@ def status(
     """Show an experiment's trials, and what each waits for."""
     while True:
         with explained(), opened(folder) as record:
-            if as_json:
-                typer.echo(msgspec.json.encode(views.as_data(record)))
-            else:
-                if watch:
-                    typer.echo("\x1b[H\x1b[2J", nl=False)  # Dropped where it is no terminal.
-                typer.echo("\n".join(map(printable, views.headlines(record))) + "\n")
-                print_table(views.rows(record, None if every else views.ROWS))
-                if not every and (more := len(record.trials) - views.ROWS) > 0:
-                    typer.echo(f"and {more:,} more; see them with --all")
+            pass
+        if as_json:
+            typer.echo(msgspec.json.encode(views.as_data(record)))
+        else:
+            if watch:
+                typer.echo("\x1b[H\x1b[2J", nl=False)  # Dropped where it is no terminal.
+            typer.echo("\n".join(map(printable, views.headlines(record))) + "\n")
+            print_table(views.rows(record, None if every else views.ROWS))
+            if not every and (more := len(record.trials) - views.ROWS) > 0:
+                typer.echo(f"and {more:,} more; see them with --all")
         if not (watch and record.state == "running"):
             return
         time.sleep(_WATCH)
@@ -62,8 +63,9 @@ def why(folder: Folder, trial: Annotated[str, typer.Argument(help="Its number or
     """Tell one trial's story, with the cause of each change."""
     with explained(), opened(folder) as record:
         found = record.trial(trial)
-        typer.echo(printable(f"{found} {params(found)}"))
-        print_table(views.story(record, found))
+        story = views.story(record, found)
+    typer.echo(printable(f"{found} {params(found)}"))
+    print_table(story)
 
 
 def report(

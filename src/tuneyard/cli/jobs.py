@@ -14,10 +14,9 @@ from tuneyard import tune
 from tuneyard.common import wire
 from tuneyard.policies.callback import Callback
 from tuneyard.store.trial import Trial
-from tuneyard.worker.command import job
+from tuneyard.worker.command import ENDING, job
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
 class _Terminal(Callback):
@@ -62,7 +61,7 @@ class _Terminal(Callback):
             if self._running and self._line:
                 self._line.send(bytes([number]), socket.MSG_NOSIGNAL)
                 return
-        if number in _ENDING:  # It waits, or is frozen, and so cannot act on it.
+        if number in ENDING:  # It waits, or is frozen, and so cannot act on it.
             sys.exit(128 + number)
 
 

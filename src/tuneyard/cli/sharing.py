@@ -95,7 +95,9 @@ def simulate(
         list[str] | None,
         typer.Option(metavar="ROLE=NAME", help="For submit, duration, start, end, gpus or team."),
     ] = None,
-    date_format: Annotated[str | None, typer.Option(help="As strptime takes it.")] = None,
+    date_format: Annotated[
+        str | None, typer.Option(help="As strptime takes it, or seconds or days.")
+    ] = None,
     grace: Annotated[float, _time("The longest that an owner waits.")] = 30,
     min_run: Annotated[float, _time("Shields new work from other borrowers.")] = 60,
     checkpoint_interval: Annotated[float, _time("Under the checkpoint policy.")] = 1800,
@@ -127,6 +129,7 @@ def simulate(
                 loaded.min_run,
             )
             comparison.check_teams(jobs, teams)
+            comparison.refuse_limits(teams)
         else:
             teams = comparison.guess_teams(jobs, headroom)
             cards = sum(team.quota[GPU] for team in teams) // WHOLE
@@ -143,7 +146,8 @@ def simulate(
         return
     typer.echo(
         f"Simulated {len(jobs):,} jobs of {len(teams)} teams on {cards:,} GPUs. "
-        f"Skipped {skipped:,} that used none."
+        f"Skipped {skipped:,} that used none. They arrive over "
+        f"{span(jobs[-1].submit - jobs[0].submit)}."
     )
     print_table(
         [

@@ -12,12 +12,16 @@ KeyPath = tuple[Any, ...]
 DEFAULT_METRIC = "_metric"
 """The key under which a bare number that a trainable returns or yields is reported."""
 
+_SCALARS = frozenset({float, int, str, bool, type(None)})
+
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
     flat = {}
     for key, value in nested.items():
-        if isinstance(value, dict):
+        if type(value) in _SCALARS and not prefix and type(key) is str:
+            flat[key] = value
+        elif isinstance(value, dict):
             flat.update(flatten(value, f"{prefix}{key}/"))
         else:
             flat[f"{prefix}{key}"] = value

@@ -72,6 +72,8 @@ class Admission:
         queue = self._queue
         if self.claims or len(queue) >= LOOKAHEAD or (queue and queue[-1].attempt == 0):
             return False
+        if not (self._earmarks or reclaimable):
+            return self._find_with_nested(request, self.nested) is not None
         with self._ledger.supposing(booked=self._earmarks, released=reclaimable):
             return self._find_with_nested(request, self.nested) is not None
 

@@ -94,6 +94,7 @@ def answer(state: State, trial: TrialState, process: Process) -> None:
             state.rebook(process, kept)
     elif not process.held.covers(process.told):
         if not process.awaited:
+            _cancel_reservation(state, process)  # It may lie on the very CPU that was lent.
             process.awaited.append(Claim(-1, Purpose.RETURN, (), trial, process))
             state.admission.claims += process.awaited
             state.stirred = True

@@ -20,7 +20,10 @@ def balance(state: State, upcoming: Sequence[Request]) -> tuple[list[Need], list
     """
     nodes = state.ledger.nodes
     ours = {name: node.free.copy() for name, node in nodes.items()}
-    possible = {name: node.free.copy() for name, node in nodes.items()}
+    possible = {
+        name: node.free.copy()
+        for name, node in sorted(nodes.items(), key=lambda entry: entry[1].late)
+    }
     for share in state.ledger.withheld():
         if not (share.node in state.recalls and state.recalls[share.node].whole_node):
             possible[share.node].add(share, +1)

@@ -31,6 +31,8 @@ class Withheld(Struct, frozen=True):
 
     share: Share
     recall: Recall | None = None
+    late: bool = False
+    """It has been asked for and is slow to come, so other nodes are better to ask for."""
 
 
 class Idle(Struct, frozen=True):

@@ -56,6 +56,7 @@ class Node:
     foreign: Share | None = None
     """Memory that other programs hold. It is booked like any share."""
     revocable: bool = False
+    late: bool = False
     tenants: Counter[str] = field(default_factory=Counter)
     """How many processes run on each card."""
     seats: dict[str, int] = field(default_factory=dict)

@@ -158,6 +158,8 @@ class TrialState:
     process: Process | None = None
     reason: str = ""
     has_saved: bool = False
+    fruitless: int = 0
+    """Attempts in a row whose node ran out of time before they had saved."""
     nested: tuple[Request, ...] = ()
     """What it will ask for once it runs. It starts only with room for that too."""
     yields_to: Claim | None = None

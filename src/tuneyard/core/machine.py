@@ -1,7 +1,6 @@
 """The state machine over all trials."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import assert_never
 
 from tuneyard.core import claims, demand, events, explaining, recalls
@@ -45,10 +44,11 @@ class Core:
     def has_hopeless_service(self) -> bool:
         """Whether a service waits for room that only trials can make."""
         state = self._state
-        waiting = (claim for claim in state.admission.claims if claim.owner is None)
-        return any(
-            not state.engine_may_help(partial(state.admission.find_claim, c)) for c in waiting
-        )
+        waiting = [claim for claim in state.admission.claims if claim.owner is None]
+        if not waiting or (state.starved and state.running):
+            return bool(waiting)
+        with self.ledger.supposing(released=self.ledger.withheld()):
+            return not all(map(state.admission.find_claim, waiting))
 
     def count_active(self) -> int:
         """The processes that are neither resting in a pause nor waiting for a claim."""
@@ -121,11 +121,13 @@ class Core:
                 state.stirred = True
             case events.Withheld(share=share, recall=recall):
                 self.ledger.withhold(share)
+                self.ledger.nodes[share.node].late = event.late
                 state.stirred = True
                 if recall:
                     state.recalls[share.node] = recall
+                    recalls.waive_safety(state, self.trials.values())
                 elif state.recalls.pop(share.node, None):
-                    recalls.lift(state)
+                    recalls.lift(state, share.node)
             case events.Idle():
                 for trial, process in self.parking.resting():
                     if process.told.node == event.node and process.storable:
@@ -187,6 +189,7 @@ class Core:
         process.saved, process.can_save = event.saved, event.can_save and not process.frozen
         process.at_risk = event.at_risk
         self.trials[event.trial].has_saved |= event.saved or event.can_save
+        self.trials[event.trial].fruitless *= not event.saved
         if process.mid_step:  # It crossed with the order to freeze, whose reply is still to come.
             process.mid_step = False
             return
@@ -262,15 +265,18 @@ class Core:
         self.parking.refund(trial)
         state.revisit_waiting()
         finished = outcome is Outcome.RETURNED and not process.dismissed
-        if process.recalled and not finished and trial.goal is not Goal.STOP:
-            lost = not (process.saved and process.dismissed_waiting)
+        cut_short = not finished and trial.goal is not Goal.STOP
+        lost = not (process.saved and process.dismissed_waiting)
+        if process.recalled and cut_short:
             how = "killed" if lost else "stored"
             state.commands.append(Evicted(trial.number, process.recalled, how, lost))
-            safely = Request(trial.request.amounts, trial.request.gpus, safe=True)
-            if not (trial.has_saved or self.ledger.why_never(safely)):
-                trial.request = safely  # It would lose everything each time.
+        taken = cut_short and lost and (process.recalled or outcome is Outcome.LOST)
         if finished:
             state.change(trial, Phase.DONE, "finished")
+        elif taken and not recalls.note_loss(state, trial, process):
+            state.change(
+                trial, Phase.FAILED, f"it reaches no checkpoint in time ({process.recalled})"
+            )
         elif self._is_failure(process, outcome):
             self._fail(trial)
         elif trial.goal is Goal.STOP:

@@ -1,10 +1,17 @@
 """Giving back recalled capacity: those who lose least go, by the cheapest tier that frees it."""
 
+import functools
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from tuneyard.core.commands import Dismiss, Displaced, Freeze
 from tuneyard.core.events import Recall
 from tuneyard.core.lifecycle import Process, Purpose, TrialState
 from tuneyard.core.resources import Share
 from tuneyard.core.state import State
+
+_MAX_FRUITLESS = 3
 
 
 def owed(state: State, name: str) -> Share:
@@ -21,26 +28,57 @@ def vacate(state: State, name: str, recall: Recall) -> None:
     holders = sorted(
         state.processes(), key=lambda h: (not _is_going(h[1]), h[1].at_risk, -h[0].number)
     )
-    for trial, process in holders:
-        here = [share for share in process.holdings() if share.overlaps(debt)]
-        if here or (recall.whole_node and process.told.node == name):
-            for share in here:
-                debt = debt.beyond(share)
-            _move(state, trial, process, recall)
+    # The holders of the cards go first, since their CPUs may be all that is owed of those.
+    for cards_only in (True, False):
+        for trial, process in holders.copy():
+            wanted, held = Share(name, gpus=debt.gpus) if cards_only else debt, process.holdings()
+            if any(map(wanted.overlaps, held)) or (recall.whole_node and _is_on(process, name)):
+                holders.remove((trial, process))
+                debt = functools.reduce(Share.beyond, (s for s in held if s.node == name), debt)
+                _move(state, trial, process, recall)
     for claim in state.claims.values():
-        if claim.purpose is Purpose.SERVICE and any(s.overlaps(debt) for s in claim.shares):
-            debt = debt.beyond(claim.shares[0])
+        share = claim.shares[0] if claim.purpose is Purpose.SERVICE and claim.shares else None
+        if share is not None and share.node == name and (recall.whole_node or share.overlaps(debt)):
+            debt = debt.beyond(share)
             if not claim.displaced:
                 claim.displaced = True
                 state.commands.append(Displaced(claim.number))
 
 
-def lift(state: State) -> None:
-    """Let those who have not yet gone stay, now that nothing is owed."""
+def lift(state: State, name: str) -> None:
+    """Let those who were to pause run on, now that nothing is owed on this node."""
     for trial, process in state.running.items():
-        if process.recalled and not process.dismissed:
+        if (
+            process.recalled
+            and _is_on(process, name)
+            and not (process.dismissed or process.unwanted)
+        ):
             process.recalled = process.giving_way = ""
             state.unsettled[trial] = None
+
+
+def note_loss(state: State, trial: TrialState, process: Process) -> bool:
+    """Keep a trial that has lost work with its node from losing it again, or say that we cannot."""
+    if state.ledger.nodes[process.told.node].revocable:
+        trial.request = replace(trial.request, safe=not trial.has_saved)
+        waive_safety(state, [trial])
+    elif process.unwanted:
+        trial.fruitless += 1
+    return trial.fruitless < _MAX_FRUITLESS
+
+
+def waive_safety(state: State, trials: Iterable[TrialState]) -> None:
+    """A revocable node is better than none."""
+    gone = {name for name, recall in state.recalls.items() if recall.whole_node and recall.overdue}
+    safe = [node for name, node in state.ledger.nodes.items() if name not in gone]
+    for trial in trials:
+        if trial.request.safe and all(node.fit(trial.request, node.total) is None for node in safe):
+            trial.request = replace(trial.request, safe=False)
+
+
+def _is_on(process: Process, name: str) -> bool:
+    below = (share for claim in process.owned for share in claim.shares)
+    return any(share.node == name for share in (process.told, *below))
 
 
 def _is_going(process: Process) -> bool:

@@ -16,6 +16,7 @@ from tuneyard.core.ledger import Ledger
 from tuneyard.core.resources import GPU, WHOLE, Grant, Share
 from tuneyard.core.teams import Member, Piece, Team, Want, size_of
 
+_OVERDUE = 5.0
 HALF_LIFE = 24 * 3600.0
 """Of the memory of past borrowing, in seconds."""
 
@@ -150,7 +151,9 @@ class Sharing:
 
     def _make_room(self, member: Member, want: Want, recalled: list[Piece]) -> list[Share] | None:
         """Where it fits once the recalled have gone. Nothing is recalled unless it then does."""
-        leaving, victims = list(self._leaving), []
+        # One that is long overdue may never go.
+        leaving = [p for p in self._leaving if (p.deadline or 0) + _OVERDUE > (self.now or 0)]
+        victims = []
         for piece in leaving:
             self._suppose(piece, -1)
         candidates = self._candidates(member.team, want)

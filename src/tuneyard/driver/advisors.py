@@ -161,7 +161,8 @@ class Advisors:
         self.announce("on_trial_error" if failed else "on_trial_complete", trial=trial)
 
     def announce(self, hook: str, **details: Any) -> None:
-        self.call_back(hook, iteration=self.turn, trials=self._experiment.trials, **details)
+        if self._plan.callbacks:
+            self.call_back(hook, iteration=self.turn, trials=self._experiment.trials, **details)
 
     def call_back(self, hook: str, **arguments: Any) -> None:
         for index, callback in enumerate(self._plan.callbacks):

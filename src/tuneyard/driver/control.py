@@ -105,6 +105,9 @@ class Control:
     def _clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> Event:
         self._experiment.copy_checkpoint(trial, donor, source)
         trial.set_config(config)
+        self._experiment.log(
+            trial, "cloned", f"takes over from {donor} with {trial.evaluated_params}"[:500], []
+        )
         return Outdated(trial.number, replaced=True)
 
     # Schedulers that were written for Ray Tune reach for these.

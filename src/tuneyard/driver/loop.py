@@ -25,7 +25,6 @@ from tuneyard.driver.supply import Supply
 from tuneyard.driver.window import Window
 from tuneyard.engines.base import Capacity, Engine, FromEngine
 from tuneyard.node.messages import About, Tell
-from tuneyard.store.journal import Event
 from tuneyard.store.trial import Ending, Trial
 from tuneyard.worker.messages import DiskGranted, Leave
 
@@ -69,6 +68,9 @@ class Driver:
                 self._registry.nesting.services.end(None)
                 while self._helpers.alive and self._pump():
                     pass
+            except Exception as error:
+                self._window.note_failure(error)
+                raise
             finally:
                 self._engine.close()
                 for trial in self._control.get_live_trials():
@@ -85,8 +87,7 @@ class Driver:
         )
         registry.reporter.open()
         try:
-            if self._experiment.trials:
-                self._experiment.journal.add_event(Event(-1, time.time(), "restored", "", 0, []))
+            self._window.open()
             for trial in self._experiment.trials:
                 registry.take_up(trial, revival)
             heard = self._poll(0)
@@ -221,7 +222,7 @@ class Driver:
 
     def _is_stalled(self) -> bool:
         core, waiting = self._core, self._registry.disk.waiting
-        if core.draining or not core.trials:
+        if core.draining or self._window.is_paused or not core.trials:
             return False
         if waiting:
             return len(waiting) >= core.count_active()
@@ -258,7 +259,7 @@ class Driver:
                 f"trials paused for {SCHEDULER_PATIENCE:g} s with nothing else to run, so they end "
                 "here. To resume one, return it from choose_trial_to_run().",
             )
-            self._end_all(Ending.SCHEDULER)
+            self._end_all(Ending.ABANDONED)
             self._registry.decide()
 
     def _end_all(self, ending: Ending) -> None:

@@ -43,6 +43,7 @@ _CAUSES = {
     Ending.CONDITION: "a stop condition was met",
     Ending.SCHEDULER: "by its scheduler",
     Ending.USER: "by the user",
+    Ending.ABANDONED: "its scheduler left it paused",
 }
 _STATUSES = {
     Phase.QUEUED: Trial.PENDING,
@@ -158,8 +159,9 @@ class Registry:
         """Go on until neither the scheduler nor the core has more to say."""
         while True:
             self.grant_wishes()
-            self.advisors.choose()
-            self.grant_wishes()
+            if self.control.paused:
+                self.advisors.choose()
+                self.grant_wishes()
             commands = self.core.decide()
             self._apply(commands)
             if not (self.control.has_wishes or (commands and self.control.paused)):
@@ -206,6 +208,8 @@ class Registry:
         trial.status = _STATUSES.get(change.phase, trial.status)
         lost = trial.work_at_risk() if change.failed and not trial.is_finished() else 0.0
         why = f" ({_CAUSES[trial.ending]})" if trial.ending and change.reason == "stopped" else ""
+        if change.phase is Phase.PAUSED:
+            why = f" (by {'the user' if trial.held else 'its scheduler'})"
         self.log(trial, change.phase.name.lower(), change.reason + why, lost)
         self._tally.update(trial)
         if change.phase is Phase.RUNNING:
@@ -246,11 +250,13 @@ class Registry:
     def _evicted(self, trial: Trial, eviction: Evicted) -> None:
         lost = trial.work_at_risk() if eviction.lost_work else 0.0
         self.log(trial, "evicted", f"{eviction.how}: {eviction.reason}", lost)
-        loss = f"{lost:.1f} s of work" if eviction.lost_work else "no work"
-        self.notices.tell(
-            f"evicted {trial} {time.time()}",
-            f"{trial} was {eviction.how}, and lost {loss}: {eviction.reason}. It resumes first.",
+        fate = f"was {eviction.how}, and lost " + (
+            f"{lost:.1f} s of work" if eviction.lost_work else "no work"
         )
+        if eviction.how == "stored" and trial.resume_point and not trial.resume_point.size:
+            fate = "has left"  # As a job's command does. What it saved, we cannot know.
+        text = f"{trial} {fate}: {eviction.reason}. It resumes first."
+        self.notices.tell(f"evicted {trial} {time.time()}", text)
 
     def _failed(self, trial: Trial, failure: Failure) -> None:
         self.experiment.add_failure(trial, failure)

@@ -26,10 +26,14 @@ class Shares:
         self._accepted: dict[Trial, PlacementGroupFactory] = {}
         self._packings: dict[tuple[str, str], Packing] = {}
         self._smallest: Request | None = None
+        fixed = not (callable(plan.resources) or plan.resources.auto)
+        self._fixed = as_request(plan.resources_for({})) if fixed else None
 
     def next_request(self) -> Request:
         """The least that the next trial could need. Its config is not known until it is made."""
         resources = self._plan.resources
+        if self._fixed:
+            return self._fixed
         if callable(resources):
             return self._smallest or Request()
         if resources.auto:

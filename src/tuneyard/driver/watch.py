@@ -42,7 +42,7 @@ class MetricWatch:
 
     def finished(self, trial: Trial) -> None:
         """Count a trial that had its chance: a scheduler may stop one before a late metric."""
-        cut_short = trial.ending is Ending.USER or (
+        cut_short = trial.ending in (Ending.USER, Ending.ABANDONED) or (
             trial.ending is Ending.SCHEDULER and not self._unseen & self._scheduling
         )
         if self._unseen and trial.last_result and not cut_short:

@@ -1,10 +1,12 @@
 """The driver's side of `tuneyard status`, `pause`, `resume` and `stop`."""
 
+import contextlib
 import time
 
+from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import MEMORY, Grant, Request
 from tuneyard.driver.registry import Registry
-from tuneyard.store.journal import Sample
+from tuneyard.store.journal import Event, Sample
 from tuneyard.store.outlook import Outlook, Sight, take_orders
 from tuneyard.store.trial import Ending, Trial
 
@@ -25,6 +27,18 @@ class Window:
         self._look_due = self._note_due = self._sample_due = 0.0
         for _ in take_orders(registry.experiment.folder):
             pass  # They were meant for an earlier run.
+
+    def open(self) -> None:
+        """Mark where the run before this one ended, and where this one begins."""
+        journal = self._registry.experiment.journal
+        if self._registry.experiment.trials:
+            with self._registry.experiment.explained():
+                journal.add_event(Event(-1, journal.outlook().time, "ended", "", 0, []))
+                journal.add_event(Event(-1, time.time(), "restored", "", 0, []))
+
+    def note_failure(self, error: Exception) -> None:
+        with contextlib.suppress(TuneError):
+            self._registry.experiment.abandon(f"failed with {type(error).__name__}: {error}"[:300])
 
     def take_orders(self) -> None:
         if (now := time.monotonic()) < self._look_due:
@@ -61,6 +75,7 @@ class Window:
             if trial.held or trial.paused:
                 who = "the user" if trial.held else "its scheduler"
                 reason = f"paused by {who}: {reason or 'it runs on until it can pause'}"
+                reason = reason.removesuffix(": paused")
             elif trial in registry.disk.waiting:
                 reason = "waits for room in max_total_size"
             elif len(sights) < _EXPLAINED or trial.status == Trial.RUNNING:

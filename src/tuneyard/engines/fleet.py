@@ -90,7 +90,7 @@ class Fleet:
     def dismiss(self, node: str) -> None:
         self._hub.send(self.remotes[node].name, msgpack.encode(Quit()))
 
-    def lose(self, node: str, why: str) -> None:
+    def lose(self, node: str, why: str, outcome: Outcome = Outcome.LOST) -> None:
         """Call only once nothing can be running there."""
         if remote := self.remotes.pop(node, None):
             del self._by_name[remote.name]
@@ -99,7 +99,7 @@ class Fleet:
             # Workers and services first, since a trial's exit waits for theirs.
             for attempt in sorted(remote.attempts):
                 del self._homes[attempt]
-                self._news.append(Gone(*attempt, Outcome.LOST, Failure(why)))
+                self._news.append(Gone(*attempt, outcome, Failure(why)))
 
     def close(self) -> None:
         for node in self.remotes:

@@ -54,7 +54,9 @@ class Books:
         )
         self._sharing.advance(time.monotonic())
         self._usage: dict[str, tuple[float, float]] = {}
-        self._newest = 0
+        # Above those of any earlier daemon, should its state have been lost.
+        self._newest = time.time_ns() // 1000
+        self._sharing.numbers = itertools.count(self._newest + 1)
         self._save_due = 0.0
         self._load()
 
@@ -226,8 +228,8 @@ class Books:
             ) from None
         if stored.format > FORMAT:
             raise InputError(f"{path} has format {stored.format}. Upgrade tuneyard to use it.")
-        self._usage, self._newest = stored.usage, stored.next_piece - 1
-        self._sharing.numbers = itertools.count(stored.next_piece)
+        self._usage, self._newest = stored.usage, max(self._newest, stored.next_piece - 1)
+        self._sharing.numbers = itertools.count(self._newest + 1)
         for name in stored.usage.keys() & teams.keys():
             teams[name].recent, teams[name].gpu_seconds = stored.usage[name]
         due = time.monotonic() + self._settings.grace

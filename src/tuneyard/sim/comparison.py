@@ -33,6 +33,12 @@ def check_teams(jobs: Sequence[Job], teams: Sequence[Team]) -> None:
         raise InputError(f"The pool file lacks the teams {unknown[:10]}. Add a table for each.")
 
 
+def refuse_limits(teams: Sequence[Team]) -> None:
+    for team in teams:
+        if team.max_borrow_time is not None:
+            raise InputError(f"teams.{team.name}.max_borrow_time is not simulated. Take it out.")
+
+
 def compare(
     jobs: Sequence[Job],
     teams: Sequence[Team],
@@ -56,7 +62,7 @@ def compare(
         # One that can never run would hold up its team's queue for ever.
         possible = [job for job in jobs if job.gpus <= most[job.team]]
         replay = Replay(list(fresh.values()), cards, abilities.get(policy, Abilities()), assumed)
-        outcome = replay.run(possible) if possible else Outcome()
+        outcome = replay.run(possible, jobs[0].submit, _span(jobs)) if possible else Outcome()
         outcome.unfinished += len(jobs) - len(possible)
         yield {
             "policy": policy,
@@ -84,7 +90,8 @@ def _figures(jobs: Sequence[Job], cards: int, outcome: Outcome) -> dict[str, flo
     busy = sorted(weeks, key=demand.__getitem__)[-math.ceil(len(weeks) / 4) :]
 
     def utilisation(chosen: Sequence[int]) -> float:
-        return sum(outcome.useful[week] for week in chosen) / (cards * WEEK * len(chosen))
+        seconds = sum(min(WEEK, _span(jobs) - week * WEEK) for week in chosen)
+        return sum(outcome.useful[week] for week in chosen) / (cards * seconds)
 
     return {
         "utilisation": utilisation(weeks),

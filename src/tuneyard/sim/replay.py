@@ -65,8 +65,10 @@ class Replay:
         self._now = self._origin = 0.0
         self._outcome = Outcome()
 
-    def run(self, jobs: Sequence[Job]) -> Outcome:
-        self._origin, upcoming, departures = jobs[0].submit, list(reversed(jobs)), self._departures
+    def run(self, jobs: Sequence[Job], origin: float, span: float) -> Outcome:
+        """Useful work is counted for `span` seconds from `origin`."""
+        self._origin, self._span = origin, span
+        upcoming, departures = list(reversed(jobs)), self._departures
         while upcoming or departures:
             now = self._now = min(
                 upcoming[-1].submit if upcoming else math.inf,
@@ -139,6 +141,7 @@ class Replay:
 
     def _credit(self, start: float, length: float, rate: float) -> None:
         start -= self._origin
+        length = max(0, min(length, self._span - start))
         for week in range(int(start // WEEK), int((start + length) // WEEK) + 1):
             overlap = min(start + length, (week + 1) * WEEK) - max(start, week * WEEK)
             self._outcome.useful[week] += round(overlap * rate)

@@ -20,14 +20,26 @@ _ALIASES = {
     "duration": ("duration", "elapsedraw", "elapsed"),
     "start": ("start", "scheduled_time", "start_time"),
     "end": ("end", "deletion_time", "end_time"),
-    "gpus": ("num_gpus", "gpus", "num_gpu", "alloctres", "reqtres", "allocgres", "reqgres"),
-    "team": ("team", "account", "cluster", "user", "qos"),
+    "gpus": (
+        "num_gpus",
+        "gpus",
+        "num_gpu",
+        "alloctres",
+        "alloc_tres",
+        "reqtres",
+        "allocgres",
+        "reqgres",
+    ),
+    "team": ("team", "account", "user", "cluster", "qos"),
 }
 ROLES = tuple(_ALIASES)
 _DELIMITERS = "|\t;,"
+_SERIALS = 36_000, 60_000
+_MILLISECONDS = 1e11
+_UNITS = {"milliseconds": 0.001, "seconds": 1, "days": 86400}
 _HEADER_WITHIN = 20
 _BLANK = {"", "unknown", "none", "n/a", "na", "nan", "null", "invalid", "-"}
-_TRES = re.compile(r"(?:^|,)(?:gres/)?gpu(?::[^=,:]+)?[=:](\d+)")
+_TRES = re.compile(r"(?:^|,)(?:gres/)?gpu(:[^=,:]+)?[=:](\d+)")
 
 
 class Job(NamedTuple):
@@ -49,11 +61,14 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
     lines = read_text(path, MAX_BYTES).split("\n")
     start, delimiter, header = _find_header(path, lines, named)
     reader = _RowReader(header, _columns(header, named), delimiter, date_format)
-    quoting: Any = csv.QUOTE_NONE if "jobid" in header and delimiter == "|" else csv.QUOTE_MINIMAL
+    quoting: Any = (
+        csv.QUOTE_NONE if delimiter == "|" and '"' not in lines[start] else csv.QUOTE_MINIMAL
+    )
     rows = csv.reader(
         io.StringIO("\n".join(lines[start + 1 :])),
         delimiter=delimiter,
         quoting=quoting,
+        strict=True,
         skipinitialspace=True,
     )
     jobs, skipped = [], 0
@@ -68,6 +83,16 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
         raise InputError(f"{path}, line {start + 1 + rows.line_num}: {error}.") from None
     if not jobs:
         raise InputError(f"{path} has no job that ran on a GPU.")
+    first, last = min(jobs).submit, max(jobs).submit
+    if not date_format and first % 1 and _SERIALS[0] < first <= last < _SERIALS[1]:
+        raise InputError(
+            f"{path}: times such as {first:g} could be seconds, or a spreadsheet's days. Say which "
+            "with --date-format seconds or --date-format days."
+        )
+    if not date_format and first > _MILLISECONDS:
+        raise InputError(
+            f"{path}: {first:.0f} is no time in seconds. Try --date-format milliseconds."
+        )
     return Trace(sorted(jobs), skipped)
 
 
@@ -114,6 +139,8 @@ def _columns(header: list[str], named: Mapping[str, str]) -> dict[str, int]:
     found = {}
     for role, aliases in _ALIASES.items():
         names = [_name(named[role])] if role in named else aliases
+        if role == "duration" and role not in named and {"start", "end"} <= named.keys():
+            continue
         if name := next((name for name in names if name in header), None):
             found[role] = header.index(name)
     return found
@@ -128,12 +155,19 @@ class _RowReader:
         self, header: list[str], columns: dict[str, int], delimiter: str, date_format: str | None
     ) -> None:
         self._header, self._columns, self._date_format = header, columns, date_format
-        self._decimal_comma = delimiter != ","
-        self._id = header.index("jobid") if "jobid" in header else None
+        self._ambiguous = {",": "", ";": ",."}.get(delimiter, ",")
+        """The marks that could be either a decimal point or a thousands separator."""
+        self._id = next((header.index(n) for n in ("jobid", "jobidraw") if n in header), None)
+        self._last_id = ""
         self._milli = header.index("gpu_milli") if "gpu_milli" in header else None
 
     def is_step(self, cells: list[str]) -> bool:
-        return self._id is not None and "." in "".join(cells[self._id : self._id + 1])
+        """sacct lists a job's steps right below it."""
+        own = "" if self._id is None else "".join(cells[self._id : self._id + 1])
+        if self._last_id and own.startswith(f"{self._last_id}."):
+            return True
+        self._last_id = own
+        return False
 
     def job(self, cells: list[str]) -> Job | None:
         if any(cells[len(self._header) :]):
@@ -165,7 +199,7 @@ class _RowReader:
             raise ValueError(f"{self._header[self._columns[role]]}: {error}") from None
 
     def _number(self, text: str) -> float:
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and self._decimal_comma:
+        if self._ambiguous and re.fullmatch(rf"[1-9]\d{{0,2}}[{self._ambiguous}]\d{{3}}", text):
             raise ValueError(f"{text!r} could be two numbers. Save it without thousands separators")
         if re.fullmatch(r"\d{1,3}([,\s']\d{3})+(\.\d+)?", text) and text[0] != "0":
             text = re.sub(r"[,\s']", "", text)
@@ -184,10 +218,13 @@ class _RowReader:
     def _count(self, text: str) -> float:
         if not re.search("[=:]", text):
             return self._number(text)
-        return max(map(int, _TRES.findall(text)), default=0)  # The total comes beside each type's.
+        counts = [(kind, int(count)) for kind, count in _TRES.findall(text)]
+        return next((n for kind, n in counts if not kind), sum(n for _, n in counts))
 
     def _moment(self, text: str) -> float:
         try:
+            if self._date_format in _UNITS:
+                return self._number(text) * _UNITS[self._date_format]
             if self._date_format:
                 moment = datetime.datetime.strptime(text, self._date_format)
             elif re.match(r"\d{4}[-/]\d", text):

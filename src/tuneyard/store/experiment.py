@@ -138,6 +138,13 @@ class Experiment:
             self._spare_due = now + max(_SPARE_INTERVAL, 100 * (time.monotonic() - now))
 
     @_writes
+    def abandon(self, why: str) -> None:
+        """Undo the turn that was under way, and note why the run ends."""
+        self._connection.rollback()
+        self.journal.put_outlook(msgspec.structs.replace(self.journal.outlook(), ended=why))
+        self._connection.commit()
+
+    @_writes
     def save_config(self, trial: Trial) -> None:
         self.journal.put_config(trial)
         self.touch(trial)

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import io
 import json
 import os
 import reprlib
@@ -31,33 +30,37 @@ class ResultFiles:
         """A result could not simply be appended, so the files need rebuilding."""
         self._trial = trial
         self._configs = _Configs(trial)
-        self._json = _open(trial.path, RESULTS_FILE, "a")
-        self._csv = _open(trial.path, PROGRESS_FILE, "a")
-        self._sizes = {RESULTS_FILE: self._json.tell(), PROGRESS_FILE: self._csv.tell()}
+        self._files = {
+            name: open(os.path.join(trial.path, name), "ab", buffering=0)  # noqa: SIM115
+            for name in (RESULTS_FILE, PROGRESS_FILE)
+        }
+        self._sizes = {name: file.tell() for name, file in self._files.items()}
+        self._rows = csv.writer(_Echo)
         self._columns: dict[str, None] = {}
         if self._sizes[PROGRESS_FILE]:
             with _open(trial.path, PROGRESS_FILE, "r") as file:
                 self._columns = dict.fromkeys(next(csv.reader(file)))
 
     def append(self, step: int, metrics: Metrics) -> None:
-        flat = flatten(metrics)
-        rows = io.StringIO()
+        flat, heading = flatten(metrics), ""
         if not self._columns:
             self._columns = dict.fromkeys(flat)
-            csv.writer(rows).writerow(map(_cell, flat))
+            heading = self._rows.writerow(_cells(flat))
         self.stale |= not flat.keys() <= self._columns.keys()
-        csv.writer(rows).writerow([_cell(flat.get(column)) for column in self._columns])
-        for name, file, text in (
-            (PROGRESS_FILE, self._csv, rows.getvalue()),
-            (RESULTS_FILE, self._json, self._configs.line(step, metrics)),
-        ):
-            file.write(text)
-            file.flush()
-            self._sizes[name] += len(text.encode())
+        self._write(
+            PROGRESS_FILE, heading + self._rows.writerow(_cells(map(flat.get, self._columns)))
+        )
+        self._write(RESULTS_FILE, self._configs.line(step, metrics))
+
+    def _write(self, name: str, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        self._sizes[name] += len(data)
+        while data:
+            data = data[self._files[name].write(data) :]
 
     def close(self) -> None:
         """If the trial has written a file of the same name, move that aside and mark ours stale."""
-        with self._json, self._csv:
+        with self._files[RESULTS_FILE], self._files[PROGRESS_FILE]:
             pass
         for name, size in self._sizes.items():
             path = os.path.join(self._trial.path, name)
@@ -69,17 +72,25 @@ class ResultFiles:
                 self.stale = True
 
 
+class _Echo:
+    """Makes `writerow` return its line."""
+
+    write = str
+
+
 class _Configs:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._config: Config | None = None
-        self._as_json: Config = {}
+        self._opening = ""
 
     def line(self, step: int, metrics: Metrics) -> str:
         """A line of `result.json`, with the config that the step was run with."""
         if (config := self._trial.config_at(step)) is not self._config:
-            self._config, self._as_json = config, readable(config)
-        return json.dumps({"config": self._as_json, **metrics}) + "\n"
+            self._config, self._opening = config, f'{{"config": {json.dumps(readable(config))}, '
+        if "config" in metrics:
+            return json.dumps(metrics) + "\n"
+        return f"{self._opening}{json.dumps(metrics)[1:]}\n"
 
 
 def write_params(trial: Trial) -> None:
@@ -108,9 +119,9 @@ def rebuild(trial: Trial, results: Callable[[bool], Iterable[tuple[int, Metrics]
     with _replacing(trial.path, PROGRESS_FILE) as file:
         writer = csv.writer(file)
         if columns:
-            writer.writerow(map(_cell, columns))
+            writer.writerow(_cells(columns))
         for flat in (flatten(metrics) for _, metrics in results(False)):
-            writer.writerow([_cell(flat.get(column)) for column in columns])
+            writer.writerow(_cells(map(flat.get, columns)))
     if superseded := [configs.line(*result) for result in results(True)]:
         with _replacing(trial.path, SUPERSEDED_FILE) as file:
             file.writelines(superseded)
@@ -122,8 +133,8 @@ def read_results(folder: str) -> Iterator[Metrics]:
         yield from (json.loads(line) for line in file if line.endswith("\n"))
 
 
-def _cell(value: Any) -> Any:
-    return spreadsheet_text(value) if type(value) is str else value
+def _cells(values: Iterable[Any]) -> list[Any]:
+    return [spreadsheet_text(v) if type(v) is str and not v[:1].isalnum() else v for v in values]
 
 
 def readable(config: Config) -> Config:

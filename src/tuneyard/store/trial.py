@@ -47,6 +47,7 @@ class Ending(StrEnum):
     """It met the `stop` condition, said that it was done, or ran out of the experiment's time."""
     SCHEDULER = "scheduler"
     USER = "user"
+    ABANDONED = "abandoned"
 
 
 class Failure(Struct, frozen=True):

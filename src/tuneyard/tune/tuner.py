@@ -77,8 +77,8 @@ class Tuner:
         tuner = cls(trainable, param_space=param_space)
         with experiment.read(folder) as journal:
             meta = journal.meta()
-        if (earlier := meta["trainable"].decode()) != name_of(trainable):
-            raise ValueError(f"{folder} was run with {earlier}, not with {name_of(trainable)}.")
+        if (earlier := meta["trainable"].decode()) != (now := name_of(tuner._trainable)):
+            raise ValueError(f"{folder} was run with {earlier}, not with {now}.")
         tuner._settings = _stored_settings(folder, meta["settings"], param_space)
         if max_total_size is not None:
             running = tuner._settings.run_config

@@ -13,6 +13,8 @@ from tuneyard.common import wire
 from tuneyard.store.checkpoint import Checkpoint
 from tuneyard.worker import context
 
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
 _TICK = 0.05
 
 
@@ -45,13 +47,12 @@ def _run(config: dict[str, Any]) -> int | None:
         except OSError as error:
             os.write(streams[2], f"tuneyard: {config['command'][0]}: {error.strerror}\n".encode())
             return 127 if isinstance(error, FileNotFoundError) else 126
-        recalled = False
-        while process.poll() is None:
-            numbers = (
-                list(line.recv(64))
-                if select.select([line] if line else [], [], [], _TICK)[0] and line
-                else []
-            )
+        recalled = ended_by_user = False
+        # After a recall, what a wrapper script has started still gets its time to save.
+        while process.poll() is None or (recalled and _has_members(process.pid)):
+            heard = select.select([line] if line else [], [], [], _TICK)[0]
+            numbers = list(line.recv(64)) if heard and line else []
+            ended_by_user |= any(number in ENDING for number in numbers)
             if not recalled and context.should_checkpoint():
                 recalled, numbers = True, [*numbers, config["signal"]]
             for number in numbers:
@@ -59,4 +60,13 @@ def _run(config: dict[str, Any]) -> int | None:
                     os.killpg(process.pid, number)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        return None if recalled else process.returncode
+        return None if recalled and not ended_by_user else process.returncode
+
+
+def _has_members(group: int) -> bool:
+    """Its orphans have become our children."""
+    try:
+        os.waitpid(-group, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True

@@ -30,7 +30,7 @@ _SURVEY = 0.5
 _TICK = 0.02
 _START_UP = 120.0
 _MAX_FUTURE_NODES = 64
-_MAX_RESTARTS = 3
+_MAX_RESTARTS = 10
 
 
 class RayEngine(Engine):
@@ -183,7 +183,9 @@ class RayEngine(Engine):
                 )
             self._lose(node, f"The agent on {node} has died.")
             self._restarts[node] += 1
-            if alive and node not in self._deadlines and self._restarts[node] <= _MAX_RESTARTS:
+            if alive and node not in self._deadlines:
+                if self._restarts[node] > _MAX_RESTARTS:
+                    raise TuneError(f"The agent on {node} keeps dying. Its last words:\n{cause}")
                 self._start_agent(fleet, node)
 
     def _lose(self, node: str, why: str) -> None:

@@ -7,10 +7,12 @@ that we use of Ray Train's internals is in this module.
 import contextlib
 import functools
 import json
+import math
 import os
 import queue
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -83,40 +85,54 @@ def _own_session() -> Session | None:
 
 def _wrap_init(ray: Any) -> None:
     """Ray calls this by itself at first use."""
-    job = json.loads(os.environ[JOB_VARIABLE])
-    ray.init = functools.partial(ray.init, ignore_reinit_error=True, **job)
+    job, init = json.loads(os.environ[JOB_VARIABLE]), ray.init
+
+    @functools.wraps(init)
+    def join(*ignored: Any, **also_ignored: Any) -> Any:
+        """As in Ray Tune, a trial is already part of the cluster, whatever it asks for."""
+        return init(ignore_reinit_error=True, **job)
+
+    ray.init = join
 
 
 def _wrap_get(ray: Any) -> None:
-    get = ray.get
+    get, wait = ray.get, ray.wait
+
+    @contextlib.contextmanager
+    def lending(references: list[Any], count: int, timeout: float | None) -> Iterator[float | None]:
+        """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        with contextlib.ExitStack() as stack:
+            session, patience = _own_session(), _BEFORE_LENDING
+            while session and time.monotonic() + patience < end:
+                ready = wait(references, num_returns=count, timeout=patience, fetch_local=False)[0]
+                if len(ready) == count:
+                    break
+                cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
+                if stuck := _unscheduled(ray):
+                    if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
+                        stack.enter_context(_room_for(session, [{CPU: cpus}]))
+                    elif patience == _BEFORE_TELLING:
+                        _tell_why(ray, session, stuck[0])
+                    patience = _BEFORE_TELLING
+            yield None if timeout is None else max(0.0, end - time.monotonic())
 
     @functools.wraps(get)
     def lending_get(references: Any, *, timeout: float | None = None, **options: Any) -> Any:
-        """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
-        if timeout is not None or (session := _own_session()) is None:
+        listed = references if isinstance(references, list) else [references]
+        if not (listed and all(isinstance(each, ray.ObjectRef) for each in listed)):
             return get(references, timeout=timeout, **options)
-        with contextlib.ExitStack() as stack:
-            patience = _BEFORE_LENDING
-            while True:
-                with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                    return get(references, timeout=patience, **options)
-                if _is_ready(ray, references):  # The time-out was the task's own error.
-                    return get(references, **options)
-                cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
-                if not (stuck := _unscheduled(ray)):
-                    continue
-                if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
-                    stack.enter_context(_room_for(session, [{CPU: cpus}]))
-                elif patience == _BEFORE_TELLING:
-                    _tell_why(ray, session, stuck[0])
-                patience = _BEFORE_TELLING
+        with lending(list({*listed}), len({*listed}), timeout) as left:
+            return get(references, timeout=left, **options)
 
-    ray.get = lending_get
+    @functools.wraps(wait)
+    def lending_wait(
+        references: Any, *, num_returns: int = 1, timeout: float | None = None, **options: Any
+    ) -> Any:
+        with lending(references, min(num_returns, len(references)), timeout) as left:
+            return wait(references, num_returns=num_returns, timeout=left, **options)
 
-
-def _is_ready(ray: Any, references: Any) -> bool:
-    listed = list({*references}) if isinstance(references, list) else [references]
-    return not ray.wait(listed, num_returns=len(listed), timeout=0)[1]
+    ray.get, ray.wait = lending_get, lending_wait
 
 
 def _unscheduled(ray: Any) -> list[dict[str, float]]:
@@ -139,7 +155,7 @@ def _would_help(ray: Any, stuck: list[dict[str, float]], cpus: float) -> bool:
 def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:
     free, total = ray.available_resources(), ray.cluster_resources()
     there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in wanted)
-    text = f"waits in ray.get(), and Ray cannot place a task or actor that needs {wanted}."
+    text = f"waits for Ray, which cannot place a task or actor that needs {wanted}."
     session.send(Remark(f"{text} Free in the cluster: {there}. Leave room beside the trials."))
 
 

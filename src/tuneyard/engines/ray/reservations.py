@@ -82,16 +82,21 @@ class Reservations:
 
     def cede(self, claim: int, shares: Sequence[Share]) -> None:
         """Give up pieces that cover the shares, and go on counting those as ours."""
-        self._ceded[claim] = shares
-        if not shares:
-            del self._ceded[claim]
+        if not shares:  # The core still takes them for ours, so they are reserved again.
+            for share in filter(None, self._ceded.pop(claim, ())):
+                self._create(_key(_request(share), share.node)).share = share
+            return
+        self._ceded[claim], kept = shares, []
         for owed in shares:
             for piece in sorted(self._pieces, key=lambda p: not (p.share and owed.covers(p.share))):
                 if piece.share and piece.share.overlaps(owed):
                     rest, owed = piece.share.beyond(owed), owed.beyond(piece.share)
                     if rest:  # Asked for first, so that it is next in line for what comes free.
-                        self._create(_key(_request(rest), rest.node)).share = rest
+                        (successor := self._create(_key(_request(rest), rest.node))).share = rest
+                        kept += successor.awaited
                     self._remove(piece)
+        if kept:  # Or the trial's own tasks could take what it still uses.
+            ray.wait(kept, num_returns=len(kept), timeout=_PREFERENCE)
 
     def follow(self) -> None:
         """Take in the groups that Ray has placed."""

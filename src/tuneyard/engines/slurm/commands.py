@@ -12,7 +12,8 @@ from typing import NamedTuple
 from tuneyard.common.errors import TuneError
 from tuneyard.engines.slurm.settings import Slurm
 
-SENTINEL = ["srun", "--ntasks=1", "--overlap", "--quiet", "sh", "-c", "echo; exec sleep infinity"]
+SENTINEL = ["srun", "--ntasks=1", "--overlap", "--quiet", "--export=ALL"]
+SENTINEL += ["/bin/sh", "-c", "echo; exec /bin/sleep infinity"]
 """A preemption or a time limit first signals a job's steps, and spares its batch script.
 
 So the agent and the trials run in the script, and this step is there to die in their place.
@@ -51,7 +52,7 @@ def options(settings: Slurm, scavenger: bool, name: str, folder: str) -> list[st
     values = {
         "job-name": name,
         "chdir": folder,
-        "output": "%j.log",
+        "output": f"{folder.replace('%', '%%')}/%j.log",
         "nodes": 1,
         "ntasks": 1,
         "cpus-per-task": settings.cpus,

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Idle, Recall, Withheld
+from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.engines.base import Books, Capacity, Engine, FromEngine
 from tuneyard.engines.fleet import Fleet
@@ -26,6 +27,7 @@ _TICK = 0.05
 _IDLE = 2.0
 _SLOW = 15.0
 """Seconds that a normal job may pend before its work is offered to scavenger jobs as well."""
+_WORTH_TELLING = 30.0
 _RETRY = 5.0
 _MAX_FALSE_STARTS = 3
 
@@ -69,6 +71,8 @@ class SlurmEngine(Engine):
     def start(self, program: Program) -> None:
         experiment = Path(program.payload).parent
         self._folder = experiment / "slurm"
+        if "\\" in str(experiment):
+            raise TuneError(f"Slurm cannot write logs to {experiment}, which has a backslash.")
         self._folder.mkdir(exist_ok=True)
         for stale in self._folder.glob(".boot-*"):
             stale.unlink()
@@ -95,9 +99,6 @@ class SlurmEngine(Engine):
         now, changes = time.monotonic(), []
         wanted = {share.node for need in books.needs for share in need.shares}
         spare = {share.node: share for share in books.spare}
-        is_full = all(
-            slot.up_since or slot.retired for slot in self._slots.values() if slot.grant.revocable
-        )
         for node, slot in self._slots.items():
             if slot.job is None:
                 if node in wanted and now >= slot.resting_until and not slot.retired:
@@ -108,7 +109,7 @@ class SlurmEngine(Engine):
                     replace(slot.grant, amounts={CPU: slot.grant.amounts[CPU]})
                 )
             else:
-                unwanted = node not in wanted and not (self._is_slow(slot) and (wanted or is_full))
+                unwanted = node not in wanted and not (self._is_slow(slot) and wanted)
             slot.unwanted_since = (slot.unwanted_since or now) if unwanted else None
             if slot.unwanted_since and now - slot.unwanted_since > _IDLE:
                 remote = self._fleet.remotes.get(node)
@@ -157,7 +158,10 @@ class SlurmEngine(Engine):
             if not slot.leaving:
                 slot.leaving = f"job {job.id} has lost its agent"
                 self._queue.cancel(job)
-        elif remote.cards is not None:
+        elif remote.cards is None:
+            if job.state == "PENDING" and job.reason and now - job.submitted > _WORTH_TELLING:
+                self._news.append(Notice(f"A job is pending. Slurm's reason is {job.reason}."))
+        else:
             if slot.up_since is None:
                 slot.up_since, slot.unwanted_since, self._false_starts = now, None, 0
                 self._boot_file(slot).unlink(missing_ok=True)
@@ -180,7 +184,9 @@ class SlurmEngine(Engine):
 
     def _ended(self, slot: _Slot, job: Job) -> None:
         node, started = slot.grant.node, slot.up_since is not None
-        self._fleet.lose(node, f"Job {job.id} has ended as {job.state}.")
+        # A trial that takes its whole job down would otherwise do so for ever.
+        outcome = Outcome.DIED if job.state in ("FAILED", "OUT_OF_MEMORY") else Outcome.LOST
+        self._fleet.lose(node, f"Job {job.id} has ended as {job.state}.", outcome)
         self._boot_file(slot).unlink(missing_ok=True)
         self._slots[node] = slot = _Slot(slot.grant, retired=slot.retired, told=slot.told)
         if job.state == "UNSENT":
@@ -208,12 +214,14 @@ class SlurmEngine(Engine):
     def _changes(self) -> list[Capacity]:
         changes = []
         for node, slot in self._slots.items():
-            if slot.leaving or (not slot.up_since and (slot.retired or self._is_slow(slot))):
+            if slot.leaving:
                 now = Withheld(slot.grant, Recall(slot.leaving, whole_node=True))
+            elif slot.retired and not slot.up_since:
+                now = Withheld(slot.grant, Recall(slot.retired, whole_node=True, overdue=True))
             elif slot.up_since and not self._is_too_late(slot):
                 now = Withheld(Share(node))
             else:
-                now = Withheld(slot.grant)
+                now = Withheld(slot.grant, late=bool(slot.up_since) or self._is_slow(slot))
             if now != slot.told:
                 slot.told = now
                 changes.append(Capacity(now))

@@ -39,6 +39,7 @@ class Job:
     submitted: float = field(default_factory=time.monotonic)
     id: str | None = None
     state: str = "PENDING"
+    reason: str = ""
     cancelled_by_us: bool = False
     hopeless: str = ""
     """Slurm's reason why it will never start."""
@@ -98,6 +99,7 @@ class Queue:
             row = rows.pop(job.id or "", None)
             job.state = row.state if row else "COMPLETED"
             if row and row.state == "PENDING":
+                job.reason = row.reason
                 # A limit for each user is hopeless only if the job breaks it all by itself.
                 alone = _OVER_LIMIT.match(row.reason) and row.qos not in in_use
                 job.sightings_over_limit = job.sightings_over_limit + 1 if alone else 0

@@ -98,7 +98,10 @@ def _declare(*address: Any, **options: Any) -> None:
     capacity: dict[str, Any] = {
         name: options.get(name) for name in ("num_cpus", "num_gpus", "resources")
     }
-    runtime.init(memory=options.get("_memory"), **capacity)
+    if any(value is not None for value in (*capacity.values(), options.get("_memory"))):
+        runtime.init(memory=options.get("_memory"), **capacity)
+    elif sys._getframe(1).f_globals.get("__name__", "").startswith("ray."):
+        raise RuntimeError("That call needs a running Ray: leave out --engine.")
 
 
 class _Either:
@@ -122,7 +125,8 @@ def _share_names(module: ModuleType) -> None:
         _fall_back(getattr(module, name), getattr(tune, name))
         if module.__name__ == "ray.air":  # No trainer takes these any more.
             setattr(module, name, getattr(tune, name))
-    vars(module).setdefault("Checkpoint", tune.Checkpoint)
+    if (theirs := vars(module).setdefault("Checkpoint", tune.Checkpoint)) is not tune.Checkpoint:
+        theirs.from_dict = tune.Checkpoint.from_dict  # type: ignore[attr-defined]
 
 
 def _fall_back(theirs: Any, ours: type) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuneyard.common.errors import TuneError, did_you_mean
 from tuneyard.tune.compat.analysis import ExperimentAnalysis
-from tuneyard.tune.compat.session import adapt
+from tuneyard.tune.compat.session import adapt, registered
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
 from tuneyard.tune.trainable import with_resources
@@ -39,11 +39,9 @@ _NOT_OFFERED = {
     "loggers": "Use callbacks=[...] with a LoggerCallback",
 }
 
-_registered: dict[str, Any] = {}
-
 
 def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
-    _registered[name] = trainable
+    registered[name] = trainable
 
 
 def create_searcher(search_alg: str, **kwargs: Any) -> Any:
@@ -64,9 +62,7 @@ def run(
     **options: Any,
 ) -> ExperimentAnalysis:
     """Run an experiment. `options` are the fields of the four settings classes, or older names."""
-    trainable = adapt(
-        _by_name(run_or_experiment) if isinstance(run_or_experiment, str) else run_or_experiment
-    )
+    trainable = adapt(run_or_experiment)
     if resources_per_trial:
         trainable = with_resources(trainable, resources_per_trial)
     tuning, running = _settings(options)
@@ -81,6 +77,13 @@ def run(
         tuner = Tuner.restore(
             folder, trainable, unfinished, again["resume_errored"], again["restart_errored"]
         )
+        # The search goes on as it was stored. How it is run and shown is this call's to say.
+        stored = tuner._settings
+        anew = dataclasses.replace(
+            stored.tune_config, max_concurrent_trials=tuning.max_concurrent_trials
+        )
+        kept = dataclasses.replace(running, stop=stored.run_config.stop)
+        tuner._settings = dataclasses.replace(stored, tune_config=anew, run_config=kept)
     else:
         tuner = Tuner(trainable, param_space=config, tune_config=tuning, run_config=running)
     analysis = ExperimentAnalysis(tuner.fit())
@@ -118,14 +121,6 @@ def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
     for key in options:
         raise TypeError(f"tune.run has no argument {key!r}.{did_you_mean(key, [*known, 'config'])}")
     return settings
-
-
-def _by_name(name: str) -> Any:
-    if name not in _registered:
-        raise ValueError(
-            f"No trainable is registered as {name!r}. Pass the function or class itself."
-        )
-    return _registered[name]
 
 
 def _create(what: str, homes: dict[str, str], name: str, options: dict[str, Any]) -> Any:

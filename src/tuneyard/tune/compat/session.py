@@ -6,6 +6,7 @@ import inspect
 import pickle
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,8 @@ from tuneyard.worker.session import Session
 
 _DICT_FILE = "dict_checkpoint.pkl"
 
-_scratch: list[str] = []
-"""Folders that were made for checkpoints, and go once they have been reported."""
 _pending: list[Checkpoint] = []
+registered: dict[str, Any] = {}
 
 
 def report(
@@ -38,9 +38,8 @@ def report(
     try:
         context.report(metrics, checkpoint=checkpoint or (_pending[-1] if _pending else None))
     finally:
-        _pending.clear()
-        while _scratch and Session.current:
-            shutil.rmtree(_scratch.pop(), ignore_errors=True)
+        while _pending and Session.current:
+            shutil.rmtree(_pending.pop().path, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -55,7 +54,13 @@ def is_session_enabled() -> bool:
 
 
 def adapt(trainable: Any) -> Any:
-    """Serve a function that takes its checkpoint as a `checkpoint_dir` argument."""
+    """Serve a registered name, and a function that takes a `checkpoint_dir` argument."""
+    if isinstance(trainable, str):
+        if trainable not in registered:
+            raise TypeError(
+                f"{trainable!r} is not registered. Pass a function of the config, or a class."
+            )
+        trainable = registered[trainable]
     try:
         takes_one = (
             not isinstance(trainable, type)
@@ -79,16 +84,14 @@ def _with_checkpoint_dir(function: Any, config: Any) -> Any:
 
 
 def _scratch_folder() -> str:
-    _scratch.append(
-        tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=context.get_context().get_trial_dir())
-    )
-    return _scratch[-1]
+    return tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=context.get_context().get_trial_dir())
 
 
 def _from_dict(cls: type[Checkpoint], data: dict[str, Any]) -> Checkpoint:
-    folder = _scratch_folder()
+    checkpoint = cls(folder := _scratch_folder())
+    weakref.finalize(checkpoint, shutil.rmtree, folder, ignore_errors=True)
     Path(folder, _DICT_FILE).write_bytes(cloudpickle.dumps(data))
-    return cls(folder)
+    return checkpoint
 
 
 def _to_dict(checkpoint: Checkpoint) -> Any:

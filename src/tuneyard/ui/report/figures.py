@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 MAX_BANDS = 30_000
 _BEST, _OTHERS, _POINTS, _DOTS, _PARAMS = 10, 200, 200, 2_000, 12
-_COLOURS = qualitative.Safe
+_COLOURS = qualitative.Safe[:-1]  # The last is grey, which stands for idle.
 _GAP = 1.15
 _MARKS = {"paused": ("line-ns", "#222"), "evicted": ("x-thin", "#c00")}
 

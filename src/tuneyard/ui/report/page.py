@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import plotly.offline
 
+from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import flatten, merit, number
 from tuneyard.core.resources import WHOLE
 from tuneyard.store.trial import Trial
@@ -21,11 +22,20 @@ _MAX_COLUMNS = 30
 
 
 def render(record: Record, metric: str | None = None, mode: str | None = None) -> str:
-    metric = metric or record.outlook.metric or _first_metric(record.trials)
+    asked, metric = metric, metric or record.outlook.metric or _first_metric(record.trials)
     mode = mode or (record.outlook.mode if metric == record.outlook.metric else None) or "min"
     found = {
         t: number(flatten(t.last_result).get(metric, t.scores.get(metric))) for t in record.trials
     }
+    for trial in [trial for trial, score in found.items() if score is None]:
+        values = (
+            number(flatten(result).get(metric)) for _, result in record.journal.results(trial)
+        )
+        found[trial] = next((value for value in reversed(list(values)) if value is not None), None)
+    if asked and all(score is None for score in found.values()):
+        raise TuneError(
+            f"No trial has reported {metric!r}. One that has is {_first_metric(record.trials)!r}."
+        )
     scores = {t: score for t, score in found.items() if score is not None and math.isfinite(score)}
     ranked = sorted(scores, key=lambda trial: -merit(scores[trial], mode))
     line = timeline.build(record.journal.events(), record.outlook.nodes, record.outlook.time)

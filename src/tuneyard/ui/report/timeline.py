@@ -91,7 +91,7 @@ def build(events: Iterable[Event], nodes: list[Grant], last_seen: float) -> Time
             for lane in lanes.values():
                 lane.close(times[-1])
             away += event.time - times[-1]
-        times.append(event.time)
+        times.append(max(event.time, *times[-1:], 0))
         lost, evictions = lost + event.lost, evictions + (event.kind == "evicted")
         now = _by_lane(event.shares)
         for key, amount in (dict.fromkeys(held.pop(event.trial, ()), 0) | now).items():
