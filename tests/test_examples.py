@@ -43,3 +43,16 @@ def test_data_parallel_workers_learn_and_are_stopped_early(tmp_path):
 def test_q_learning_through_a_shared_matrix_reaches_the_goal(tmp_path):
     output = python(ROOT / "examples/shared_q_table.py", tmp_path, cwd=tmp_path)
     assert int(re.search(r"goal in 100% of episodes, and in (\d+)%", output)[1]) < 50
+
+
+def test_bohb_keeps_to_its_budgets(tmp_path):
+    output = python(ROOT / "examples/bounded_bohb.py", tmp_path, cwd=tmp_path)
+    assert 0 < int(re.search(r"36 trials left (\d+) MB", output)[1]) <= 26
+
+
+def test_a_lent_gpu_goes_back_to_its_owner(tmp_path):
+    assert python(ROOT / "examples/lending.py", cwd=tmp_path).splitlines() == [
+        "vision trains on both GPUs",
+        "speech has its GPU",
+        "vision goes on where it was",
+    ]

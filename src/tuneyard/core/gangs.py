@@ -22,7 +22,7 @@ def plan(
     ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
 ) -> list[Share] | None:
     """Shares that would be free if nothing were booked but `beside`."""
-    return place(requests, _left(ledger, beside))
+    return place(requests, _left(ledger, beside)) if requests else []
 
 
 def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
