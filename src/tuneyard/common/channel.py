@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,10 @@ T = TypeVar("T")
 
 _LENGTH = struct.Struct("!I")
 _CHUNK = 1 << 16
-_MAX_FDS = 16
+_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * 16)
+# Joined here, since an enum's `|` takes longer than the call that it is for.
+_WAITING = int(socket.MSG_CMSG_CLOEXEC)
+_NOT_WAITING = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
 
 
 class Channel(Generic[T]):
@@ -63,7 +67,7 @@ class Channel(Generic[T]):
         messages: list[T] = []
         while not self.ended:
             blocking = wait and not messages
-            size = self._read(0 if blocking else socket.MSG_DONTWAIT)
+            size = self._read(_WAITING if blocking else _NOT_WAITING)
             messages += self._parse()
             if size < _CHUNK and (messages or not wait):
                 break
@@ -78,16 +82,13 @@ class Channel(Generic[T]):
         self._outgoing.clear()
 
     def _transmit(self, data: memoryview, fds: Sequence[int]) -> int:
-        rights = struct.pack(f"{len(fds)}i", *fds)
-        extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if fds else []
+        extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
         # The user's program may have given SIGPIPE its default back, which is death.
         return self.socket.sendmsg([data], extra, socket.MSG_NOSIGNAL)
 
     def _read(self, flags: int) -> int:
         try:
-            data, extra, _, _ = self.socket.recvmsg(
-                _CHUNK, socket.CMSG_SPACE(4 * _MAX_FDS), flags | socket.MSG_CMSG_CLOEXEC
-            )
+            data, extra, _, _ = self.socket.recvmsg(_CHUNK, _ROOM_FOR_FDS, flags)
         except BlockingIOError:
             return 0
         except ConnectionError:

@@ -17,11 +17,11 @@ _SCALARS = frozenset({float, int, str, bool, type(None)})
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
+    if not prefix and {*map(type, nested.values())} <= _SCALARS and {str} >= {*map(type, nested)}:
+        return dict(nested)  # As most results are.
     flat = {}
     for key, value in nested.items():
-        if type(value) in _SCALARS and not prefix and type(key) is str:
-            flat[key] = value
-        elif isinstance(value, dict):
+        if isinstance(value, dict):
             flat.update(flatten(value, f"{prefix}{key}/"))
         else:
             flat[f"{prefix}{key}"] = value
