@@ -12,6 +12,7 @@ test: .venv-dev/ready
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
+	.venv-dev/bin/python -m compileall -q src
 	.venv-dev/bin/pytest -m "not slurm"
 	$(SANDBOX) .venv-dev/bin/pytest -m slurm
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from tuneyard import tune
+from tuneyard.core.lifecycle import Phase
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.store import database
 
@@ -104,14 +105,19 @@ def restarts(log):
 
 
 def story(folder):
-    """Every change of phase, in order, as (trial, phase, reason)."""
+    """Every event, in order, as (trial, phase or kind of event, reason)."""
     with database.snapshot(folder / "journal.db") as connection:
         return connection.execute("SELECT trial, phase, reason FROM events").fetchall()
 
 
+def changes_of_phase(folder):
+    phases = {phase.name.lower() for phase in Phase}
+    return [(trial, kind) for trial, kind, _ in story(folder) if kind in phases]
+
+
 def most_at_once(folder, *phases):
     now, most = {}, 0
-    for trial, phase, _ in story(folder):
+    for trial, phase in changes_of_phase(folder):
         now[trial] = phase
         most = max(most, sum(phase in phases for phase in now.values()))
     return most
@@ -119,7 +125,7 @@ def most_at_once(folder, *phases):
 
 def new_trials_that_jumped_the_queue(folder):
     waiting, started, jumped = set(), set(), []
-    for trial, phase, _ in story(folder):
+    for trial, phase in changes_of_phase(folder):
         waiting.discard(trial)
         if phase == "running" and trial not in started and waiting:
             jumped.append(trial)
