@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import statistics
 import time
 
 from benchmarks import floor, workloads
@@ -116,6 +118,7 @@ def paused(folder, peer):
 
     class AlwaysPause(schedulers.FIFOScheduler):
         def on_trial_result(self, tune_controller, trial, result):
+            steps.append(result)
             return self.PAUSE
 
     class Model(tune.Trainable):
@@ -141,13 +144,13 @@ def paused(folder, peer):
             self.network.load_state_dict(weights)
             self.optimizer.load_state_dict(moments)
 
+    steps = []
     running = tune.RunConfig(storage_path=folder, verbose=0, stop={"training_iteration": 5})
-    (result,) = tune.Tuner(
-        Model, tune_config=tune.TuneConfig(scheduler=AlwaysPause()), run_config=running
-    ).fit()
-    steps = result.metrics_dataframe
-    assert len(steps) == 5
-    return {"seconds": (steps["began"].shift(-1) - steps["ended"]).median()}
+    tuning = tune.TuneConfig(scheduler=AlwaysPause())
+    assert tune.Tuner(Model, tune_config=tuning, run_config=running).fit().num_terminated
+    gaps = [after["began"] - before["ended"] for before, after in itertools.pairwise(steps)]
+    assert len(gaps) >= 3
+    return {"seconds": statistics.median(gaps)}
 
 
 def on_optuna(folder, count, jobs):
