@@ -172,6 +172,21 @@ def test_submitted_calls_keep_their_order_and_their_arguments_as_they_were():
     assert echoed.result().flags.writeable
 
 
+def test_a_result_is_as_it_was_when_its_call_ended():
+    class Table:
+        def __init__(self):
+            self.cells = numpy.zeros(2_000_000)
+
+        def bump(self):
+            self.cells += 1
+            return self.cells
+
+    handles = [tuneyard.service(Table, "table") for _ in range(3)]
+    futures = [handle.bump.submit() for _ in range(4) for handle in handles]
+    seen = sorted((future.result().min(), future.result().max()) for future in futures)
+    assert seen == [(count, count) for count in range(1, 13)]
+
+
 def test_callers_of_a_dead_service_get_an_error_and_a_new_one_can_be_made():
     counter = tuneyard.service(Counter, "counter")
     with pytest.raises(ServiceError, match="ended before it answered"):

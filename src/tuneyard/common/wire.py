@@ -1,8 +1,11 @@
 """Python values over a socket, for calls to a service.
 
-On one machine, a large array is copied once, into shared memory that the receiver maps.
+A large array goes from its own memory straight into the receiver's. Shared memory would spare the
+kernel one copy, but takes three times as long, since each of its small pages is allocated, mapped
+and freed in turn.
 """
 
+import contextlib
 import io
 import mmap
 import os
@@ -20,89 +23,63 @@ _HEADER = struct.Struct("!QI")
 _SIZE = struct.Struct("!Q")
 _PATIENCE = 30.0
 _LARGE = 1 << 22
-"""From here on, in bytes. A mapped array holds a descriptor for as long as it lives."""
-_MAX_BUFFERS = 250
-"""The kernel passes at most 253 descriptors with one message."""
+_IN_FLIGHT = 1 << 21
+"""Enough that the sender and the receiver copy at the same time."""
 _CREDENTIALS = struct.Struct("3i")
 
 
 @dataclass
 class Parcel:
-    """A value as it was when it was packed."""
-
     pickled: bytes | bytearray
-    buffers: list[int] = field(default_factory=list)
-    """Descriptors of memory files, which `send` and `unpack` close."""
+    buffers: list[memoryview] = field(default_factory=list)
+    """Its large arrays. Once packed, they are still the sender's own memory."""
+
+    def copy(self) -> "Parcel":
+        """One that can wait to be sent, since no later change to the value reaches it."""
+        copies = [_allocate(len(buffer)) for buffer in self.buffers]
+        for copy, buffer in zip(copies, self.buffers, strict=True):
+            copy[:] = buffer
+        return Parcel(self.pickled, copies)
 
     def unpack(self) -> Any:
-        try:
-            views = [mmap.mmap(fd, 0) for fd in self.buffers]
-        finally:
-            self.close()
-        return pickle.loads(self.pickled, buffers=views)
-
-    def close(self) -> None:
-        while self.buffers:
-            os.close(self.buffers.pop())
+        buffers, self.buffers = self.buffers, []
+        return pickle.loads(self.pickled, buffers=buffers)
 
 
 def pack(value: Any, what: str) -> Parcel:
-    parcel = Parcel(b"")
+    file, buffers = io.BytesIO(), []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE or len(parcel.buffers) == _MAX_BUFFERS:
-            return True
-        parcel.buffers.append(os.memfd_create("tuneyard"))
-        with open(parcel.buffers[-1], "wb", closefd=False) as file:
-            file.write(buffer.raw())
-        return False
+        small = buffer.raw().nbytes < _LARGE
+        if not small:
+            buffers.append(buffer.raw())
+        return small
 
-    file = io.BytesIO()
-    try:
-        with pickling.blaming(value, what, ""):
-            pickling.NamingPickler(file, 5, keep_inline).dump(value)
-    except BaseException:
-        parcel.close()
-        raise
-    parcel.pickled = file.getvalue()
-    return parcel
+    with pickling.blaming(value, what, ""):
+        pickling.NamingPickler(file, 5, keep_inline).dump(value)
+    return Parcel(file.getvalue(), buffers)
 
 
 def send(connection: socket.socket, parcel: Parcel) -> None:
+    local = connection.family == socket.AF_UNIX
+    flags = socket.MSG_NOSIGNAL if local else 0  # TLS takes none.
+    if local and parcel.buffers:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _IN_FLIGHT)
     header = _HEADER.pack(len(parcel.pickled), len(parcel.buffers))
-    try:
-        if connection.family != socket.AF_UNIX:
-            connection.sendall(header + parcel.pickled)
-            for fd in parcel.buffers:
-                with mmap.mmap(fd, 0) as view:
-                    connection.sendall(_SIZE.pack(len(view)))
-                    connection.sendall(view)
-            return
-        if parcel.buffers:
-            socket.send_fds(connection, [header], parcel.buffers, socket.MSG_NOSIGNAL)
-            header = b""
-        connection.sendall(header + parcel.pickled, socket.MSG_NOSIGNAL)
-    finally:
-        parcel.close()
+    connection.sendall(header + parcel.pickled, flags)
+    for buffer in parcel.buffers:
+        connection.sendall(_SIZE.pack(len(buffer)), flags)
+        connection.sendall(buffer, flags)
 
 
 def receive(connection: socket.socket) -> Parcel:
     """Raises `ConnectionError` if the peer has gone."""
-    header, parcel = b"", Parcel(b"")
-    if connection.family == socket.AF_UNIX:
-        header, fds, _, _ = socket.recv_fds(connection, _HEADER.size, _MAX_BUFFERS)
-        parcel.buffers += fds
-    try:
-        size, count = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
-        parcel.pickled = _read(connection, size)
-        while len(parcel.buffers) < count:
-            (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
-            parcel.buffers.append(os.memfd_create("tuneyard"))
-            os.ftruncate(parcel.buffers[-1], size)
-            _fill(connection, mmap.mmap(parcel.buffers[-1], 0))
-    except BaseException:
-        parcel.close()
-        raise
+    size, count = _HEADER.unpack(_read(connection, _HEADER.size))
+    parcel = Parcel(_read(connection, size))
+    for _ in range(count):
+        (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
+        parcel.buffers.append(_allocate(size))
+        _fill(connection, parcel.buffers[-1])
     return parcel
 
 
@@ -153,13 +130,19 @@ def is_same_user(connection: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
+def _allocate(size: int) -> memoryview:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Not every kernel has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
 def _read(connection: socket.socket, size: int) -> bytearray:
-    _fill(connection, data := bytearray(size))
+    _fill(connection, memoryview(data := bytearray(size)))
     return data
 
 
-def _fill(connection: socket.socket, target: bytearray | mmap.mmap) -> None:
-    rest = memoryview(target)
+def _fill(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         if not (count := connection.recv_into(rest)):
             raise ConnectionResetError("The peer has gone.")

@@ -76,7 +76,8 @@ class Server(Session):
         try:
             method, args, kwargs = call.unpack()
             result = getattr(self._instance, method)(*args, **kwargs)
-            return wire.pack((result, None), f"the result of {method}()")
+            # The next call may change it while it is still on its way.
+            return wire.pack((result, None), f"the result of {method}()").copy()
         except Exception as error:
             return wire.pack((None, runner.describe(error, self.program.launch_folder)), "an error")
 

@@ -158,8 +158,7 @@ class _Line:
         return self._latest is not None and not self._latest.done()
 
     def submit(self, call: wire.Parcel) -> Future[Any]:
-        future = self._latest = self._sender.submit(self.call, call)
-        future.add_done_callback(lambda _: call.close())
+        future = self._latest = self._sender.submit(self.call, call.copy())
         return future
 
     def call(self, call: wire.Parcel) -> Any:
@@ -171,7 +170,6 @@ class _Line:
             except BaseException as error:
                 # Its reply, should one still come, must not be taken for the next call's.
                 self._hang_up()
-                call.close()
                 if isinstance(error, OSError):
                     raise ServiceError(
                         f"The service {self._name!r} ended before it answered."
