@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.harness import can_run, measure, median, paired, ratio, verdict
 
 TRIALS = 100
-STEPS = 60
+STEPS = 240
+"""A minute's worth. Slurm kills on a 30 s tick, which a shorter job could simply outrun."""
 
 
 def slurm(options):
@@ -67,7 +68,7 @@ class Training:
         time.sleep(0.25)
         self.step += 1
         with open(log, "a") as file:
-            print(self.step, file=file)
+            print(self.step, os.getpid(), file=file)
 
     def __call__(self, log):
         while self.step < STEPS:
@@ -88,13 +89,15 @@ def preempted(folder, peer):
         run = pool.submit(
             {"tuneyard": _train_on_tuneyard, "submitit": _train_on_submitit}[peer], folder, log
         )
-        while len(log.read_text().split()) < 8 and not run.done():
+        while len(log.read_text().splitlines()) < 8 and not run.done():
             time.sleep(0.05)
-        rival = ["sbatch", "--nodes=2", "--exclusive", f"--output={os.devnull}", "--wrap=true"]
+        # Every CPU of the cluster. With --exclusive it would be over its QOS's limit on GPUs.
+        rival = ["sbatch", "--ntasks=8", f"--output={os.devnull}", "--wrap=true"]
         subprocess.run(rival, check=True)
         run.result()
-    steps = list(map(int, log.read_text().split()))
-    assert steps[-1] == STEPS
+    steps, processes = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert int(steps[-1]) == STEPS
+    assert len(set(processes)) > 1, "It was never preempted."
     return {"lost": len(steps) - STEPS}
 
 
