@@ -24,7 +24,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--curves", type=Path, metavar="FILE", help="recorded learning curves")
-parser.add_argument("--skip-ray-default", action="store_true", help="it takes ten minutes")
+parser.add_argument("--skip-ray-default", action="store_true", help="in trials, reports, pytorch")
 options = parser.parse_args()
 for name in set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {name!r}")

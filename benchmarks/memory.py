@@ -1,5 +1,6 @@
 """Large checkpoints, and shares that are sized by measuring."""
 
+import functools
 import os
 import sys
 import time
@@ -8,6 +9,8 @@ from pathlib import Path
 from benchmarks.harness import ROOT, measure, median, paired, peak_megabytes, ratio, verdict
 
 MB = 10**6
+WORST_CASES = {"memory": [470 * MB], "gpu": [0.25, 0.2]}
+"""At 0.2 the largest trial has nothing to spare, and five of them fill the card to the byte."""
 
 
 def checkpoints(options):
@@ -22,14 +25,19 @@ def sizing(options):
         runs = paired(
             options.rounds,
             {
-                auto: lambda a=auto, r=resource: measure(sized, resource=r, auto=a)
-                for auto in (False, True)
+                share: functools.partial(measure, sized, resource=resource, share=share)
+                for share in ("auto", *WORST_CASES[resource])
             },
         )
-        times, failed = ratio(runs[False], runs[True]), sum(run["failed"] for run in runs[True])
-        print(f"{label}, varying eightfold: worst case {median(runs[False]):.1f} s, ", end="")
-        print(f"auto {median(runs[True]):.1f} s, {failed} failed")
-        print(f"  {times:.2f} times as soon", verdict(times >= 1.8 and not failed, 1.8))
+        auto = runs.pop("auto")
+        failed = sum(run["failed"] for run in auto)
+        print(f"{label}, varying eightfold: auto {median(auto):.1f} s, {failed} failed")
+        for share, theirs in runs.items():
+            times = ratio(theirs, auto)
+            print(
+                f"  reserving {share:,}: {median(theirs):.1f} s, so {times:.2f} times as soon",
+                verdict(times >= 1.8 and not failed, 1.8),
+            )
 
 
 def bohb(folder, size):
@@ -81,8 +89,8 @@ def bohb(folder, size):
     return figures | {"seconds": time.perf_counter() - began}
 
 
-def sized(folder, resource, auto):
-    """The machine holds four of the largest trial. Steps sleep, as if they waited for a device."""
+def sized(folder, resource, share):
+    """Steps sleep, as if they waited for a device."""
     import tuneyard
     from tuneyard import tune
     from tuneyard.tune.search import BasicVariantGenerator
@@ -106,7 +114,6 @@ def sized(folder, resource, auto):
 
         FakeGpus(Path(folder, "card"), 1).install()
     tuneyard.init(num_cpus=64, memory=1880 * MB)
-    share = "auto" if auto else {"gpu": 0.25, "memory": 470 * MB}[resource]
     began = time.perf_counter()
     results = tune.Tuner(
         tune.with_resources(train, {"cpu": 1, resource: share}),

@@ -11,11 +11,9 @@ from benchmarks.harness import measure, median, paired, peak_megabytes, ratio, v
 
 
 def trials(options):
-    runs = _compare(options, "200 empty trials", "empty", 200, target=20)
-    optuna = paired(
-        options.rounds, {n: lambda n=n: measure(on_optuna, count=200, jobs=n) for n in (1, 2)}
-    )
-    _versus("Optuna on SQLite", min(optuna.values(), key=median), runs["tuneyard"], 3)
+    optuna = {f"optuna {n}": lambda n=n: measure(on_optuna, count=200, jobs=n) for n in (1, 2)}
+    runs = _compare(options, "200 empty trials", "empty", 200, target=20, others=optuna)
+    _versus("Optuna on SQLite", min(map(runs.get, optuna), key=median), runs["tuneyard"], 3)
 
 
 def reports(options):
@@ -59,7 +57,7 @@ def scale(options):
     print(f"  highest peak on 2,000: {peak:.0f} MB", verdict(peak < 150, "150 MB"))
 
 
-def _compare(options, title, work, count, target):
+def _compare(options, title, work, count, target, others=None):
     run = functools.partial(measure, sweep, work=work, count=count)
     runs = paired(
         options.rounds,
@@ -67,6 +65,7 @@ def _compare(options, title, work, count, target):
             "tuneyard": lambda: run(peer="tuneyard"),
             "ray": lambda: run(peer="ray", uses_ray=True, reuse_actors=True),
             "floor": lambda: measure(on_the_floor, work=work, count=count),
+            **(others or {}),
         },
     )
     print(f"{title}: tuneyard {median(runs['tuneyard']):.2f} s")

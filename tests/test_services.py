@@ -4,6 +4,7 @@ import pickle
 import signal
 import socket
 import time
+import weakref
 
 import numpy
 import psutil
@@ -30,6 +31,9 @@ class Counter:
 
     def echo(self, value):
         return value
+
+    def wait_for(self, path):
+        wait_until(path.exists)
 
     def pid(self):
         return os.getpid()
@@ -160,16 +164,25 @@ def test_errors_reach_the_caller_with_their_traceback():
     assert counter.add() == 1
 
 
-def test_submitted_calls_keep_their_order_and_their_arguments_as_they_were():
+def test_submitted_calls_keep_their_order_and_their_arguments_as_they_were(tmp_path):
     counter = pickle.loads(pickle.dumps(tuneyard.service(Counter, "counter")))
     array = numpy.arange(1_000_000).reshape(1000, 1000).T
+    counter.wait_for.submit(tmp_path / "go")
     echoed = counter.echo.submit(array)
     futures = [counter.add.submit() for _ in range(50)]
     expected, array[:] = array.copy(), 0
+    assert counter.add.submit().cancel()
+    (tmp_path / "go").touch()
     assert counter.add() == 51
     assert [future.result() for future in futures] == list(range(1, 51))
     assert (echoed.result() == expected).all()
     assert echoed.result().flags.writeable
+
+
+def test_a_handle_keeps_no_result_alive():
+    counter = tuneyard.service(Counter, "counter")
+    result = weakref.ref(counter.echo.submit(numpy.ones(1_000_000)).result())
+    wait_until(lambda: result() is None, timeout=10)
 
 
 def test_a_result_is_as_it_was_when_its_call_ended():

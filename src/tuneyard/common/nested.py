@@ -17,7 +17,7 @@ _SCALARS = frozenset({float, int, str, bool, type(None)})
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
-    if not prefix and {*map(type, nested.values())} <= _SCALARS and {str} >= {*map(type, nested)}:
+    if not prefix and {*map(type, nested.values())} <= _SCALARS and {*map(type, nested)} <= {str}:
         return dict(nested)  # As most results are.
     flat = {}
     for key, value in nested.items():

@@ -42,8 +42,12 @@ class Parcel:
         return Parcel(self.pickled, copies)
 
     def unpack(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self.take_buffers())
+
+    def take_buffers(self) -> list[memoryview]:
+        """So that a spent parcel, which a traceback may hold on to, keeps none of them alive."""
         buffers, self.buffers = self.buffers, []
-        return pickle.loads(self.pickled, buffers=buffers)
+        return buffers
 
 
 def pack(value: Any, what: str) -> Parcel:
@@ -67,7 +71,7 @@ def send(connection: socket.socket, parcel: Parcel) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _IN_FLIGHT)
     header = _HEADER.pack(len(parcel.pickled), len(parcel.buffers))
     connection.sendall(header + parcel.pickled, flags)
-    for buffer in parcel.buffers:
+    for buffer in parcel.take_buffers():
         connection.sendall(_SIZE.pack(len(buffer)), flags)
         connection.sendall(buffer, flags)
 
@@ -131,7 +135,10 @@ def is_same_user(connection: socket.socket) -> bool:
 
 
 def _allocate(size: int) -> memoryview:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:  # Which would be taken for a lost connection.
+        raise MemoryError(f"There is no room for an array of {size:,} bytes.") from error
     with contextlib.suppress(OSError):  # Not every kernel has them.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)

@@ -111,7 +111,8 @@ def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str,
 
 def _judge(registry: Registry, trial: Trial, step: int, metrics: Metrics) -> None:
     config = trial.config_at(step)
-    result, flat = {**metrics, "config": config}, flatten(metrics) | flatten(config, "config/")
+    result = {**metrics, "config": config}
+    flat = flatten(metrics) | flatten(config, "config/")
     registry.watch.see(trial, flat)
     registry.advisors.judge(trial, result, flat, repeat=step <= trial.steps)
     metrics["done"] = trial.ending is not None

@@ -136,12 +136,12 @@ class Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         line = self._handle._own_line()
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return line.submit(call).result() if line.is_busy() else line.call(call)
+        return line.submit(call).result() if line.pending else line.call(call)
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call without waiting. A handle's calls run in the order in which they were made."""
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return self._handle._own_line().submit(call)
+        return self._handle._own_line().submit(call.copy())
 
 
 class _Line:
@@ -152,13 +152,12 @@ class _Line:
         self._lock = threading.Lock()
         self._connection: socket.socket | None = None
         self._sender = ThreadPoolExecutor(1, "tuneyard-service")
-        self._latest: Future[Any] | None = None
-
-    def is_busy(self) -> bool:
-        return self._latest is not None and not self._latest.done()
+        self.pending: set[Future[Any]] = set()
 
     def submit(self, call: wire.Parcel) -> Future[Any]:
-        future = self._latest = self._sender.submit(self.call, call.copy())
+        future = self._sender.submit(self.call, call)
+        self.pending.add(future)
+        future.add_done_callback(self.pending.discard)
         return future
 
     def call(self, call: wire.Parcel) -> Any:
@@ -172,7 +171,7 @@ class _Line:
                 self._hang_up()
                 if isinstance(error, OSError):
                     raise ServiceError(
-                        f"The service {self._name!r} ended before it answered."
+                        f"The service {self._name!r} ended before it answered. Its log may say why."
                     ) from error
                 raise
         result, failure = reply.unpack()
