@@ -80,6 +80,18 @@ def pack(value: Any, what: str, advice: str = "") -> bytes:
     return file.getvalue()
 
 
+def setting_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A `buffer_callback` that keeps arrays of `least` bytes or more out of the pickle."""
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < least
+        if not small:
+            buffers.append(buffer.raw())
+        return small
+
+    return keep_inline
+
+
 @contextlib.contextmanager
 def blaming(value: Any, what: str, advice: str) -> Iterator[None]:
     """Name the part of the value that cannot be pickled."""

@@ -51,16 +51,10 @@ class Parcel:
 
 
 def pack(value: Any, what: str) -> Parcel:
-    file, buffers = io.BytesIO(), []
-
-    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        small = buffer.raw().nbytes < _LARGE
-        if not small:
-            buffers.append(buffer.raw())
-        return small
-
+    file = io.BytesIO()
+    buffers: list[memoryview] = []
     with pickling.blaming(value, what, ""):
-        pickling.NamingPickler(file, 5, keep_inline).dump(value)
+        pickling.NamingPickler(file, 5, pickling.setting_aside(buffers, _LARGE)).dump(value)
     return Parcel(file.getvalue(), buffers)
 
 
@@ -139,7 +133,7 @@ def _allocate(size: int) -> memoryview:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:  # Which would be taken for a lost connection.
         raise MemoryError(f"There is no room for an array of {size:,} bytes.") from error
-    with contextlib.suppress(OSError):  # Not every kernel has them.
+    with contextlib.suppress(OSError):  # Not every kernel has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
 

@@ -89,15 +89,8 @@ def write_payload(value: Any, what: str, path: Path) -> list[str]:
     Large arrays follow the pickle as they are, so that trials map them and share their memory.
     """
     buffers: list[memoryview] = []
-
-    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        small = buffer.raw().nbytes < _SMALL_BUFFER
-        if not small:
-            buffers.append(buffer.raw())
-        return small
-
     with path.open("wb") as file:
-        packer = pickling.Packer(file, keep_inline)
+        packer = pickling.Packer(file, pickling.setting_aside(buffers, _SMALL_BUFFER))
         advice = "It goes to another process: create that object there instead."
         with pickling.blaming(value, what, advice):
             packer.dump_with_names(value)
