@@ -17,7 +17,7 @@ from support import MARK, Process, marked_processes, wait_until
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.driver import standing
+from tuneyard.driver import standalone_services
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -38,7 +38,7 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     tuneyard.init(num_cpus=2, num_gpus=0)
     yield
-    standing.shut_down()
+    standalone_services.shut_down()
     if {"ray", "slurm"} & {marker.name for marker in request.node.iter_markers()}:
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not marked_processes(tmp_path))

@@ -216,7 +216,7 @@ def test_soak_with_random_kills_pauses_resizes_and_recalls(request, program, fol
             seen = len(pids := notes(tmp_path / "pids"))
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim = psutil.Process(int(pids[-1][0]))
-                if "tuneyard.node" in " ".join(victim.parent().cmdline()):
+                if "tuneyard.agent" in " ".join(victim.parent().cmdline()):
                     recall(request, engine, victim) if rng.random() < 0.3 else victim.kill()
         assert process.returncode == 0, process.communicate()[0]
     results = stored(folder)

@@ -9,14 +9,14 @@ from support import Barrier, history, load_state, report_with_state, story
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.node import gpus
+from tuneyard.agent.gpu import nvml
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
 def card(isolated):
-    if not gpus.discover(None):
+    if not nvml.discover(None):
         pytest.skip("NVML finds no GPU")
     check = "import torch; assert torch.cuda.is_available()"
     if subprocess.run([sys.executable, "-c", check], capture_output=True).returncode:

@@ -5,8 +5,8 @@ import ssl
 
 import pytest
 
-from tuneyard.common import tls
-from tuneyard.node.link import Hub, Spoke
+from tuneyard.transport import tls
+from tuneyard.transport.link import Hub, Spoke
 
 
 @pytest.fixture

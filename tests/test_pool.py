@@ -13,7 +13,7 @@ from support import notes, repeated_steps, restarts, story, wait_until
 from tuneyard import tune
 from tuneyard.core.resources import Need, Request
 from tuneyard.pool import protocol, settings
-from tuneyard.pool.books import Books
+from tuneyard.pool.state import Books
 
 SWEEP = """
     def train(config):

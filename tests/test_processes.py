@@ -18,7 +18,7 @@ from support import history, marked_processes, note, notes, wait_until
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.node import logs
+from tuneyard.agent import logs
 
 
 def test_trials_share_no_state_and_no_random_numbers(sweep):
@@ -285,7 +285,7 @@ def test_a_daemon_lives_as_long_as_its_own_trial(sweep, tmp_path):
 
 
 def test_a_thread_that_never_ends_does_not_hold_the_sweep(sweep, monkeypatch):
-    monkeypatch.setattr("tuneyard.node.agent.EXIT_GRACE", 0.1)
+    monkeypatch.setattr("tuneyard.agent.agent.EXIT_GRACE", 0.1)
     results = sweep(lambda config: threading.Thread(target=time.sleep, args=[1000]).start())
     assert results.num_terminated == 1
 

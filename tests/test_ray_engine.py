@@ -110,7 +110,7 @@ def test_two_nodes(script, tmp_path, folder):
                 return value
 
         def node():
-            from tuneyard.worker.session import Session
+            from tuneyard.trial.session import Session
             return Session.current.assignment.node
 
         def work():

@@ -6,8 +6,8 @@ from support import note, notes, wait_until
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.node import hardware
-from tuneyard.node.gpus import Gpu, discover
+from tuneyard.agent.gpu.nvml import Gpu, discover
+from tuneyard.system import hardware
 
 
 def meeting(path, size):

@@ -13,7 +13,7 @@ from support import Crash, note, notes, story, wait_until
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.common import wire
+from tuneyard.transport import wire
 from tuneyard.tune.error import ServiceError
 
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tuneyard.core.resources import Grant, Request
-from tuneyard.core.sharing import Sharing
-from tuneyard.core.teams import Member, Team, Want
+from tuneyard.quotas.policy import Sharing
+from tuneyard.quotas.teams import Member, Team, Want
 
 GRACE = 3
 

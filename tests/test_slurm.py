@@ -219,7 +219,7 @@ def test_the_batch_script_and_its_options(monkeypatch):
     )
     assert commands.batch_script(chosen, "/runs/$(it's)/boot") == (
         "#!/bin/bash\nset -e\nmodule load cuda\n"
-        "exec '/my env/python' -m tuneyard.node.remote < '/runs/$(it'\"'\"'s)/boot'\n"
+        "exec '/my env/python' -m tuneyard.agent.remote.main < '/runs/$(it'\"'\"'s)/boot'\n"
     )
     assert commands.options(chosen, True, "name", "/runs")[-6:] == [
         "--cpus-per-task=1",

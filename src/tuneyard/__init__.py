@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from tuneyard.driver.runtime import init
     from tuneyard.engines.slurm.settings import Slurm
     from tuneyard.services import service
-    from tuneyard.worker.context import should_checkpoint
-    from tuneyard.worker.crew import run_workers
+    from tuneyard.trial.context import should_checkpoint
+    from tuneyard.trial.run_workers import run_workers
 
 __version__ = "0.1.0"
 __all__ = ["Slurm", "init", "run_workers", "service", "should_checkpoint", "tune"]
@@ -21,9 +21,9 @@ __getattr__ = on_first_use(
     {
         "Slurm": "tuneyard.engines.slurm.settings",
         "init": "tuneyard.driver.runtime",
-        "run_workers": "tuneyard.worker.crew",
+        "run_workers": "tuneyard.trial.run_workers",
         "service": "tuneyard.services",
-        "should_checkpoint": "tuneyard.worker.context",
+        "should_checkpoint": "tuneyard.trial.context",
         "tune": "tuneyard.tune",
     },
 )

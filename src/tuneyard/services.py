@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tuneyard.worker.service import ServiceHandle, find_service, own_directory
+from tuneyard.trial.service_client import ServiceHandle, find_service, own_directory
 
 
 def service(
@@ -21,7 +21,7 @@ def service(
     experiment lasts for the program.
     """
     if (directory := own_directory()) is None:
-        from tuneyard.driver import standing
+        from tuneyard.driver import standalone_services
 
-        directory = standing.desk()
+        directory = standalone_services.desk()
     return find_service(directory, cls, name, resources, args, kwargs, scope)

@@ -8,7 +8,7 @@ import typer
 
 from tuneyard.common.errors import TuneError
 from tuneyard.common.text import printable
-from tuneyard.common.written import parse_seconds
+from tuneyard.common.user_files import parse_seconds
 
 
 def fail(message: str) -> NoReturn:

@@ -42,7 +42,7 @@ def doctor() -> None:
 def _trials() -> str:
     from tuneyard import tune
     from tuneyard.driver import runtime
-    from tuneyard.node import hardware
+    from tuneyard.system import hardware
 
     began = time.perf_counter()
     runtime.init(engine="local", num_gpus=0)
@@ -56,15 +56,15 @@ def _trials() -> str:
 
 
 def _gpus() -> str:
-    from tuneyard.node import gpus
+    from tuneyard.agent.gpu import nvml
 
-    with gpus.nvml() as present:
+    with nvml.nvml() as present:
         if not present:
             raise TuneError(
                 "NVML finds no NVIDIA driver. tuneyard.init(num_gpus=...) declares cards."
             )
-        cards = gpus.discover(None)
-        readings = [gpus.read(card.uuid) if card.uuid else None for card in cards]
+        cards = nvml.discover(None)
+        readings = [nvml.read(card.uuid) if card.uuid else None for card in cards]
     if not cards:
         raise TuneError(
             f"None is visible; CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}."
@@ -81,10 +81,10 @@ def _gpus() -> str:
 
 
 def _suspend() -> str:
-    from tuneyard.node import gpus
-    from tuneyard.node.suspender import Suspender, Verdict
+    from tuneyard.agent.gpu import nvml
+    from tuneyard.agent.gpu.suspender import Suspender, Verdict
 
-    if not (cards := gpus.discover(None)):
+    if not (cards := nvml.discover(None)):
         raise TuneError("There is no GPU.")
     suspender, verdicts = Suspender(sys.path), list[Verdict]()
     suspender.probe(cards[0].id, verdicts.append)

@@ -11,7 +11,7 @@ import typer
 
 from tuneyard.cli.common import explained, fail, print_table
 from tuneyard.common.text import printable
-from tuneyard.store import lock, outlook
+from tuneyard.store import lock, user_commands
 from tuneyard.ui import status as views
 from tuneyard.ui.record import opened
 from tuneyard.ui.tally import params
@@ -109,7 +109,9 @@ def _steer(folder: Path, verb: Literal["pause", "resume", "stop"], name: str | N
     if trial and trial.is_finished():
         fail(f"{trial} has already ended.")
     with explained(OSError):
-        posted = outlook.post(folder, outlook.Order(verb, trial.number if trial else None))
+        posted = user_commands.post(
+            folder, user_commands.Order(verb, trial.number if trial else None)
+        )
     deadline = time.monotonic() + _PATIENCE
     while posted.exists():
         if time.monotonic() > deadline or not lock.is_held(folder):

@@ -11,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from tuneyard import tune
-from tuneyard.common import wire
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
-from tuneyard.store.trial import Trial
-from tuneyard.worker.command import ENDING, job
+from tuneyard.transport import wire
+from tuneyard.trial.command import ENDING, job
 
 _PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 

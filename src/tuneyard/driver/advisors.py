@@ -14,12 +14,12 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
 from tuneyard.driver.control import Control
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import Ending, Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.search.searcher import Searcher
 from tuneyard.store.experiment import Experiment
 from tuneyard.store.states import StateKeeper, UnsavableError
-from tuneyard.store.trial import Ending, Trial
 
 SEARCHER_PATIENCE = 30.0
 """Seconds that a searcher may go on having no suggestion, when no trial is left to wait for."""

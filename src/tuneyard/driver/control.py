@@ -10,8 +10,8 @@ from tuneyard.core.events import Event, Outdated, SaveWanted, Steered
 from tuneyard.core.lifecycle import Goal
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import CPU, GPU
+from tuneyard.model.trial import Ending, StoredCheckpoint, Trial
 from tuneyard.store.experiment import Experiment
-from tuneyard.store.trial import Ending, StoredCheckpoint, Trial
 
 
 class Control:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from tuneyard.agent.messages import Gone, Tell
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Claimed, Released
 from tuneyard.core.lifecycle import Outcome, Purpose
@@ -11,9 +12,8 @@ from tuneyard.core.resources import Share
 from tuneyard.driver.helpers import Helpers, assignment_for, refusal
 from tuneyard.driver.orders import BUSY_GRACE, UNWIND_GRACE
 from tuneyard.engines.base import Cede
-from tuneyard.node.messages import Gone, Tell
-from tuneyard.store.trial import Failure, Trial
-from tuneyard.worker.messages import (
+from tuneyard.model.trial import Failure, Trial
+from tuneyard.trial.messages import (
     Answer,
     AsWorker,
     ForDriver,

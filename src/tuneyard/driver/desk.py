@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 
 from tuneyard.common.errors import ServiceError
 from tuneyard.driver.nesting import Nesting
-from tuneyard.worker.messages import Answer, ServiceWanted
+from tuneyard.trial.messages import Answer, ServiceWanted
 
 
 class Desk:

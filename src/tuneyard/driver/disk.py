@@ -11,8 +11,8 @@ from tuneyard.common.nested import merit
 from tuneyard.common.notices import Notices
 from tuneyard.core.resources import format_bytes
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import StoredCheckpoint, Trial
 from tuneyard.store.experiment import Experiment
-from tuneyard.store.trial import StoredCheckpoint, Trial
 
 
 class DiskBudget:

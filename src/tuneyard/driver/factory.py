@@ -11,8 +11,8 @@ from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import Config, KeyPath, lookup, merge, path_name, search
 from tuneyard.common.text import file_name
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import Trial
 from tuneyard.search.space import refuse_grids, resolve, variables
-from tuneyard.store.trial import Trial
 
 _MAX_FOLDER_NAME = 130
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tuneyard.agent.messages import Gone, Launch, Tell, ToAgent
 from tuneyard.common.notices import Notices
 from tuneyard.core.commands import Placed, Refused
 from tuneyard.core.events import Event
 from tuneyard.core.resources import Share
 from tuneyard.engines.base import Cede
-from tuneyard.node.messages import Gone, Launch, Tell, ToAgent
-from tuneyard.store.trial import Failure, Progress
-from tuneyard.worker.messages import (
+from tuneyard.model.trial import Failure, Progress
+from tuneyard.trial.messages import (
     Answer,
     AsService,
     Assignment,

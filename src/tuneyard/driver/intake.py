@@ -2,13 +2,7 @@
 
 import time
 
-from tuneyard.common.nested import Metrics, flatten
-from tuneyard.common.plain import plain
-from tuneyard.core.events import Exited, Measured, Occupied, Reported
-from tuneyard.core.lifecycle import Outcome
-from tuneyard.driver.registry import Registry
-from tuneyard.engines.base import Borrowed, Capacity, FromEngine
-from tuneyard.node.messages import (
+from tuneyard.agent.messages import (
     About,
     Examined,
     Foreign,
@@ -18,9 +12,15 @@ from tuneyard.node.messages import (
     Returned,
     Using,
 )
+from tuneyard.common.nested import Metrics, flatten
+from tuneyard.common.plain import plain
+from tuneyard.core.events import Exited, Measured, Occupied, Reported
+from tuneyard.core.lifecycle import Outcome
+from tuneyard.driver.registry import Registry
+from tuneyard.engines.base import Borrowed, Capacity, FromEngine
+from tuneyard.model.trial import Ending, Trial
 from tuneyard.store import database
-from tuneyard.store.trial import Ending, Trial
-from tuneyard.worker.messages import (
+from tuneyard.trial.messages import (
     Disband,
     DiskFull,
     DiskWanted,

@@ -11,17 +11,17 @@ from tuneyard.common.errors import StorageError, TuneError
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.machine import Core
-from tuneyard.driver import standing
+from tuneyard.driver import standalone_services
 from tuneyard.driver.loop import Driver
 from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
 from tuneyard.driver.supply import equip
 from tuneyard.engines.base import Engine
+from tuneyard.model.trial import Trial
 from tuneyard.store.experiment import Experiment
-from tuneyard.store.trial import Trial
-from tuneyard.worker.libraries import libraries_behind
-from tuneyard.worker.program import Program, launch_setting, write_payload
+from tuneyard.trial.libraries import libraries_behind
+from tuneyard.trial.program import Program, launch_setting, write_payload
 
 _PAYLOADS = ".trainable-*"
 
@@ -73,7 +73,7 @@ def refuse_if_reimported() -> None:
 
 def _core(plan: Plan, engine: Engine) -> Core:
     core = Core(plan.rules)
-    for share in standing.shares():
+    for share in standalone_services.shares():
         engine.set_aside(share)
     equip(core, engine)
     if not callable(plan.resources) and (why := core.ledger.why_never(as_request(plan.resources))):

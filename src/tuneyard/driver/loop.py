@@ -9,11 +9,12 @@ import signal
 import time
 from itertools import takewhile
 
+from tuneyard.agent.messages import About, Tell
 from tuneyard.core.commands import Dismiss, Start
 from tuneyard.core.demand import MAX_NEEDS
 from tuneyard.core.events import Draining
 from tuneyard.core.resources import Request
-from tuneyard.driver import standing
+from tuneyard.driver import standalone_services
 from tuneyard.driver.desk import Desk
 from tuneyard.driver.factory import TrialFactory
 from tuneyard.driver.intake import hear
@@ -24,9 +25,8 @@ from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.supply import Supply
 from tuneyard.driver.window import Window
 from tuneyard.engines.base import Capacity, Engine, FromEngine
-from tuneyard.node.messages import About, Tell
-from tuneyard.store.trial import Ending, Trial
-from tuneyard.worker.messages import DiskGranted, Leave
+from tuneyard.model.trial import Ending, Trial
+from tuneyard.trial.messages import DiskGranted, Leave
 
 SCHEDULER_PATIENCE = 30.0
 """Seconds that a scheduler may leave every trial paused, when no new one can start."""
@@ -59,7 +59,7 @@ class Driver:
         self._stalled_since = math.inf
 
     def run(self, revival: Revival, interrupts: Interrupts) -> None:
-        with standing.serving(self._desk):
+        with standalone_services.serving(self._desk):
             try:
                 self._run_trials(revival, interrupts)
                 self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)

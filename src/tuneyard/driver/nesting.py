@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from tuneyard.agent.messages import FromAgent, Gone, Heard, Tell
 from tuneyard.core import commands
 from tuneyard.core.events import Event
 from tuneyard.core.machine import Core
 from tuneyard.driver.crew import Crew
 from tuneyard.driver.helpers import Asker, Helpers
 from tuneyard.driver.services import Service, Services
-from tuneyard.node.messages import FromAgent, Gone, Heard, Tell
-from tuneyard.store.trial import Trial
-from tuneyard.worker.messages import Answer, Disband, Mail, ServiceWanted, WorkersWanted
+from tuneyard.model.trial import Trial
+from tuneyard.trial.messages import Answer, Disband, Mail, ServiceWanted, WorkersWanted
 
 
 class Nesting:

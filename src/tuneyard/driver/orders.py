@@ -1,11 +1,11 @@
 """The core's orders, as messages to an agent."""
 
+from tuneyard.agent.messages import Examine, Launch, Reshare, Tell, Thaw, ToAgent
 from tuneyard.common import pickling
 from tuneyard.core import commands
 from tuneyard.core.resources import Share
-from tuneyard.node.messages import Examine, Launch, Reshare, Tell, Thaw, ToAgent
-from tuneyard.store.trial import Progress, Trial
-from tuneyard.worker.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow, TakeShare
+from tuneyard.model.trial import Progress, Trial
+from tuneyard.trial.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow, TakeShare
 
 UNWIND_GRACE = 30.0
 """Seconds for the `finally` blocks and `cleanup()` of a trial that is dismissed in `report()`."""

@@ -8,13 +8,13 @@ from tuneyard.common.nested import Config
 from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.core.resources import MEMORY
 from tuneyard.core.state import Rules
+from tuneyard.model.retention import Retention
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.resizing import ResourceChangingScheduler
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.policies.stoppers import Stopper
 from tuneyard.search.searcher import Searcher
-from tuneyard.store.retention import Retention
-from tuneyard.store.trial import Trial
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from tuneyard.core.commands import (
 from tuneyard.core.events import Event, Outdated, Submitted
 from tuneyard.core.lifecycle import Goal, Phase
 from tuneyard.core.machine import Core
-from tuneyard.driver import standing
+from tuneyard.driver import standalone_services
 from tuneyard.driver.advisors import Advisors
 from tuneyard.driver.control import Control
 from tuneyard.driver.disk import DiskBudget
@@ -31,9 +31,9 @@ from tuneyard.driver.nesting import Nesting
 from tuneyard.driver.plan import Plan, Revival
 from tuneyard.driver.shares import Shares
 from tuneyard.driver.watch import MetricWatch
+from tuneyard.model.status import Use
+from tuneyard.model.trial import Ending, Failure, Trial
 from tuneyard.store.experiment import Experiment
-from tuneyard.store.outlook import Use
-from tuneyard.store.trial import Ending, Failure, Trial
 from tuneyard.ui.reporters import choose_reporter
 from tuneyard.ui.tally import Tally
 
@@ -67,7 +67,9 @@ class Registry:
         self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
         self.prefix = experiment.journal.meta()["prefix"].decode()
         folder = experiment.folder / f"services_{self.prefix}"
-        self.nesting = Nesting(core, self.tell, folder, os.urandom(4).hex(), standing.look_up)
+        self.nesting = Nesting(
+            core, self.tell, folder, os.urandom(4).hex(), standalone_services.look_up
+        )
         self.watch = MetricWatch(plan, experiment.trials, notices)
         self._tally = Tally(
             experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from tuneyard.agent.messages import Gone
 from tuneyard.common.errors import ServiceError, TuneError
 from tuneyard.common.text import file_name
 from tuneyard.core.events import Claimed, Released
@@ -17,9 +18,8 @@ from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
 from tuneyard.driver.helpers import Asker, Helpers, assignment_for, refusal
 from tuneyard.driver.orders import BUSY_GRACE
-from tuneyard.node.messages import Gone
-from tuneyard.store.trial import Failure
-from tuneyard.worker.messages import (
+from tuneyard.model.trial import Failure
+from tuneyard.trial.messages import (
     Address,
     Answer,
     AsService,
@@ -29,7 +29,7 @@ from tuneyard.worker.messages import (
     ServiceWanted,
     Serving,
 )
-from tuneyard.worker.server import SPEC_FILE
+from tuneyard.trial.service_server import SPEC_FILE
 
 Reply = Callable[[Answer], None]
 

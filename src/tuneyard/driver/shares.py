@@ -9,9 +9,9 @@ from tuneyard.core.events import Event, Resized, Seated
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import GPU, MEMORY, WHOLE, Request, format_amount
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import Trial
 from tuneyard.policies.packing import Packing
 from tuneyard.policies.sizing import RightSizer
-from tuneyard.store.trial import Trial
 
 _CAUTIOUS = {GPU: 1.0, MEMORY: 0.75}
 """Of what other programs leave: the share of a trial about which nothing is known."""

@@ -8,7 +8,7 @@ from tuneyard.core.machine import Core
 from tuneyard.core.resources import Need, Request
 from tuneyard.driver.helpers import Helpers
 from tuneyard.engines.base import Books, Cede, Engine
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 
 _INTERVAL = 0.02
 _PATIENCE = 5.0

@@ -6,9 +6,9 @@ from tuneyard.common.errors import TuneError, did_you_mean
 from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.common.notices import Notices
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import Ending, Trial
 from tuneyard.search.searcher import as_list
-from tuneyard.store.trial import Ending, Trial
-from tuneyard.worker.meter import AUTOMATIC_KEYS
+from tuneyard.trial.meter import AUTOMATIC_KEYS
 
 _RESULTS_BEFORE_WARNING = 100
 _TRIALS_BEFORE_ERROR = 5

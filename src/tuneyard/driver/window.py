@@ -6,9 +6,10 @@ import time
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import MEMORY, Grant, Request
 from tuneyard.driver.registry import Registry
-from tuneyard.store.journal import Event, Sample
-from tuneyard.store.outlook import Outlook, Sight, take_orders
-from tuneyard.store.trial import Ending, Trial
+from tuneyard.model.history import Event, Sample
+from tuneyard.model.status import Outlook, Sight
+from tuneyard.model.trial import Ending, Trial
+from tuneyard.store.user_commands import take_orders
 
 _LOOK = 0.2
 _NOTE = 1.0

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.core.events import Granted, Idle, Withheld
 from tuneyard.core.resources import Grant, Need, Share
-from tuneyard.node.messages import FromAgent, ToAgent
-from tuneyard.worker.program import Program
+from tuneyard.trial.program import Program
 
 
 class Capacity(NamedTuple):

@@ -5,15 +5,16 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tuneyard.agent.agent import Agent
+from tuneyard.agent.gpu import nvml
+from tuneyard.agent.messages import Foreign, ToAgent
+from tuneyard.agent.monitor import Machine
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.engines.base import Engine, FromEngine
-from tuneyard.node import gpus, hardware
-from tuneyard.node.agent import Agent
-from tuneyard.node.messages import Foreign, ToAgent
-from tuneyard.node.monitor import Machine
-from tuneyard.worker.program import Program
+from tuneyard.system import hardware
+from tuneyard.trial.program import Program
 
 _NODE = "local"
 
@@ -46,7 +47,7 @@ class LocalEngine(Engine):
             MEMORY: hardware.memory() if self.memory is None else self.memory,
             **self.custom,
         }
-        cards = gpus.discover(self.gpus)
+        cards = nvml.discover(self.gpus)
         self._machine = Machine(_NODE, int(amounts[MEMORY]), {card.id: card.uuid for card in cards})
         units = {name: to_units(name, amount) for name, amount in amounts.items()}
         rest = self._beyond_aside(Share(_NODE, units, {card.id: WHOLE for card in cards}))

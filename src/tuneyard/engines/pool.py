@@ -10,17 +10,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from tuneyard.agent.agent import Agent
+from tuneyard.agent.messages import Foreign, ToAgent
+from tuneyard.agent.monitor import Machine
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Recall, Withheld
 from tuneyard.core.resources import CPU, MEMORY, Grant, Need, Request, Share
 from tuneyard.engines.base import Books, Borrowed, Capacity, Engine, FromEngine
-from tuneyard.node import hardware
-from tuneyard.node.agent import Agent
-from tuneyard.node.messages import Foreign, ToAgent
-from tuneyard.node.monitor import Machine
 from tuneyard.pool import protocol
 from tuneyard.pool.protocol import Held, Lent, Position
-from tuneyard.worker.program import Program
+from tuneyard.system import hardware
+from tuneyard.trial.program import Program
 
 _TICK = 0.02
 _IDLE = 0.3

@@ -9,9 +9,9 @@ from typing import Any
 from tuneyard.common.errors import check_count, check_number
 from tuneyard.common.nested import Metrics
 from tuneyard.common.state import Table
+from tuneyard.model.trial import Ending, Trial
 from tuneyard.policies.promotion import Promotions, Rung
 from tuneyard.policies.scheduler import Controller, RankingScheduler, TrialScheduler
-from tuneyard.store.trial import Ending, Trial
 
 
 class AsyncHyperBandScheduler(RankingScheduler):

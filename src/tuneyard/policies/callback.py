@@ -4,8 +4,8 @@ from typing import Any
 
 from tuneyard.common.nested import Metrics
 from tuneyard.common.state import Stateful
-from tuneyard.store.checkpoint import Checkpoint
-from tuneyard.store.trial import Trial
+from tuneyard.model.checkpoint import Checkpoint
+from tuneyard.model.trial import Trial
 
 
 class Callback(Stateful):

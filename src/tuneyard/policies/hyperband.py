@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from tuneyard.common.errors import check_number
 from tuneyard.common.nested import Metrics
+from tuneyard.model.trial import Trial
 from tuneyard.policies.scheduler import Controller, RankingScheduler
-from tuneyard.store.trial import Trial
 
 
 @dataclass(eq=False)

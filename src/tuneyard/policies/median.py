@@ -9,8 +9,8 @@ from typing import Any
 from tuneyard.common.errors import check_count, check_number
 from tuneyard.common.nested import Metrics
 from tuneyard.common.state import Table
+from tuneyard.model.trial import Trial
 from tuneyard.policies.scheduler import Controller, RankingScheduler
-from tuneyard.store.trial import Trial
 
 _Point = tuple[float, float, float]
 """A time, the mean merit from the grace period up to then, and the best merit."""

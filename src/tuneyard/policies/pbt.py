@@ -10,10 +10,10 @@ from typing import Any
 
 from tuneyard.common.errors import check_number
 from tuneyard.common.nested import Config, Metrics, flatten
+from tuneyard.model.trial import Trial
 from tuneyard.policies.mutation import Mutations
 from tuneyard.policies.scheduler import Controller, RankingScheduler
 from tuneyard.store.files import readable
-from tuneyard.store.trial import Trial
 
 
 @dataclass

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from tuneyard.common.state import Table
+from tuneyard.model.trial import Trial
 from tuneyard.policies.scheduler import Controller
-from tuneyard.store.trial import Trial
 
 Rung = tuple[int, int]
 """Its height, and its bracket."""

@@ -10,9 +10,9 @@ from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
 from tuneyard.common.state import capture, revive
 from tuneyard.core.resources import CPU, GPU
+from tuneyard.model.trial import Trial
 from tuneyard.policies.scheduler import Controller, FIFOScheduler, TrialScheduler
 from tuneyard.search.searcher import introduce
-from tuneyard.store.trial import Trial
 
 Allocation = Callable[[Controller, Trial, Metrics, "ResourceChangingScheduler"], Any]
 """Returns the trial's resources as `with_resources` takes them, or None to leave them."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol
 from tuneyard.common.errors import check_mode
 from tuneyard.common.nested import DEFAULT_METRIC, Config, Metrics, merit, number
 from tuneyard.common.state import Stateful
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 
 
 class Controller(Protocol):

@@ -4,8 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from tuneyard.common.state import Stateful, Table
+from tuneyard.model.trial import Trial
 from tuneyard.policies.peaks import Features, PeakModel, features
-from tuneyard.store.trial import Trial
 
 HEADROOM = 1.15
 _REMEMBERED = 256

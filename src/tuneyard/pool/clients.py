@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from tuneyard.agent.gpu import nvml
 from tuneyard.core.resources import CPU, WHOLE, Grant, Need, Request, Share
-from tuneyard.core.teams import Member, Piece, Want
-from tuneyard.node import gpus
+from tuneyard.quotas.teams import Member, Piece, Want
 
 _MAX_GANG = 1024
 
@@ -73,7 +73,7 @@ class Client:
 
     def squatters(self, uuid: str) -> list[int]:
         """Processes on a card that are, or were, this client's: its user's, and younger than it."""
-        reading, found = gpus.read(uuid), []
+        reading, found = nvml.read(uuid), []
         for pid in reading.by_process if reading else ():
             with contextlib.suppress(psutil.Error):
                 younger = (

@@ -13,12 +13,12 @@ from collections import Counter
 
 import msgspec
 
+from tuneyard.agent.gpu import nvml
 from tuneyard.common.errors import TuneError
-from tuneyard.node import gpus
 from tuneyard.pool import protocol
-from tuneyard.pool.books import MAX_EXPERIMENTS_EACH, Books
 from tuneyard.pool.clients import Client, ProtocolError
 from tuneyard.pool.settings import Settings
+from tuneyard.pool.state import MAX_EXPERIMENTS_EACH, Books
 
 _TICK = 0.1
 _GREETING = 5.0
@@ -34,7 +34,7 @@ def serve(settings: Settings) -> None:
     try:
         for path in (settings.socket, settings.state):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with open(settings.socket.with_suffix(".lock"), "w") as lock, gpus.nvml():
+        with open(settings.socket.with_suffix(".lock"), "w") as lock, nvml.nvml():
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

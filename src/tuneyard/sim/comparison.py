@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tuneyard.common.written import InputError
+from tuneyard.common.user_files import InputError
 from tuneyard.core.resources import GPU, WHOLE
-from tuneyard.core.teams import Team
+from tuneyard.quotas.teams import Team
 from tuneyard.sim.eviction import Abilities
 from tuneyard.sim.replay import WEEK, Assumptions, Outcome, Replay
 from tuneyard.sim.traces import Job

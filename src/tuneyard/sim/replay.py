@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tuneyard.core.resources import GPU, WHOLE, Grant, Request
-from tuneyard.core.sharing import Sharing
-from tuneyard.core.teams import Member, Piece, Team, Want
+from tuneyard.quotas.policy import Sharing
+from tuneyard.quotas.teams import Member, Piece, Team, Want
 from tuneyard.sim.eviction import Abilities, depart
 from tuneyard.sim.traces import Job
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuneyard.common.placement import MAX_GPUS
-from tuneyard.common.written import InputError, parse_seconds, read_text
+from tuneyard.common.user_files import InputError, parse_seconds, read_text
 from tuneyard.core.resources import WHOLE
 
 MAX_BYTES = 500_000_000

@@ -20,17 +20,18 @@ from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.notices import Notices
 from tuneyard.core.resources import Share
-from tuneyard.store import database, files, journal
-from tuneyard.store.checkpoint import (
+from tuneyard.model.checkpoint import (
     CLASH_SUFFIX,
     STAGING_PREFIX,
     is_published,
     link_tree,
     published_name,
 )
-from tuneyard.store.journal import Event, Journal
+from tuneyard.model.history import Event
+from tuneyard.model.trial import Failure, Progress, StoredCheckpoint, Trial
+from tuneyard.store import database, files, journal
+from tuneyard.store.journal import Journal
 from tuneyard.store.lock import DriverLock
-from tuneyard.store.trial import Failure, Progress, StoredCheckpoint, Trial
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,7 +12,7 @@ from typing import IO, Any
 from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.plain import LimitError, plain
 from tuneyard.common.text import spreadsheet_text
-from tuneyard.store.trial import ERROR_FILE, Trial
+from tuneyard.model.trial import ERROR_FILE, Trial
 
 PARAMS_FILE = "params.json"
 RESULTS_FILE = "result.json"

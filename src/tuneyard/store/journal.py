@@ -5,7 +5,7 @@ import pickle
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import msgpack
@@ -15,10 +15,11 @@ from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.core.resources import Share
+from tuneyard.model.history import Event, Sample
+from tuneyard.model.status import Outlook
+from tuneyard.model.trial import Ending, Failure, StoredCheckpoint, Trial
 from tuneyard.store import database
 from tuneyard.store.files import readable
-from tuneyard.store.outlook import Outlook
-from tuneyard.store.trial import Ending, Failure, StoredCheckpoint, Trial
 
 FILE_NAME = "journal.db"
 FORMAT = 1
@@ -65,27 +66,6 @@ class _TrialRecord(msgspec.Struct):
     folder: str
     bundles: list[dict[str, float]]
     strategy: str
-
-
-class Event(NamedTuple):
-    trial: int
-    time: float
-    kind: str
-    """A phase, or such as "resized" or "evicted". "restored" is of no trial, but of the run."""
-    reason: str
-    lost: float
-    shares: list[Share]
-    """What it holds from then on."""
-
-
-class Sample(NamedTuple):
-    """The memory of all trials, in bytes."""
-
-    time: float
-    reserved: int
-    used: int
-    gpu_reserved: int
-    gpu_used: int
 
 
 class Journal:

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from tuneyard.common.pickling import NamingPickler
 from tuneyard.common.state import Stateful, Table, capture, revive
+from tuneyard.model.trial import Trial
 from tuneyard.store.journal import Journal
-from tuneyard.store.trial import Trial
 
 _WHOLE = "objects"
 

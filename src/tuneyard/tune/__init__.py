@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tuneyard.common.errors import TuneError
 from tuneyard.common.lazy import on_first_use
 from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.model.checkpoint import Checkpoint
 from tuneyard.search.domains import (
     choice,
     grid_search,
@@ -20,7 +21,8 @@ from tuneyard.search.domains import (
     sample_from,
     uniform,
 )
-from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.trial.context import TuneContext, get_checkpoint, get_context
+from tuneyard.trial.trainable import Trainable
 from tuneyard.tune.compat import modules
 from tuneyard.tune.compat.session import (
     checkpoint_dir,
@@ -32,8 +34,6 @@ from tuneyard.tune.compat.session import (
     report,
 )
 from tuneyard.tune.trainable import with_parameters, with_resources
-from tuneyard.worker.context import TuneContext, get_checkpoint, get_context
-from tuneyard.worker.trainable import Trainable
 
 if TYPE_CHECKING:
     from tuneyard.policies.callback import Callback

@@ -7,12 +7,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tuneyard.common.errors import check_count, check_mode, check_type, did_you_mean, parse_size
+from tuneyard.model.checkpoint import local_path
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.policies.stoppers import TimeoutStopper, as_stopper
 from tuneyard.search.searcher import Searcher
-from tuneyard.store.checkpoint import local_path
-from tuneyard.store.trial import Trial
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.progress_reporter import ProgressReporter
 

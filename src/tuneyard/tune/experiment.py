@@ -1,5 +1,5 @@
 """The trial that schedulers and callbacks are handed."""
 
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 
 __all__ = ["Trial"]

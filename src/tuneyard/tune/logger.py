@@ -3,9 +3,9 @@
 from typing import Any
 
 from tuneyard.common.nested import Metrics, flatten, number
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.store.files import readable
-from tuneyard.store.trial import Trial
 
 __all__ = [
     "CSVLoggerCallback",

@@ -8,11 +8,11 @@ from typing import Any
 
 from tuneyard.common.nested import flatten, merit, number
 from tuneyard.common.text import printable
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
-from tuneyard.store.trial import Trial
+from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.ui.reporters import say
 from tuneyard.ui.tally import show
-from tuneyard.worker.meter import AUTOMATIC_KEYS
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter"]
 

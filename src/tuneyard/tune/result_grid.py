@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from tuneyard.common.errors import check_mode, did_you_mean
 from tuneyard.common.nested import Config, Metrics, flatten, merit, number
-from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.model.checkpoint import Checkpoint
+from tuneyard.model.trial import Trial
 from tuneyard.store.files import read_results
-from tuneyard.store.trial import Trial
-from tuneyard.worker.meter import AUTOMATIC_KEYS
+from tuneyard.trial.meter import AUTOMATIC_KEYS
 
 if TYPE_CHECKING:
     import pandas

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuneyard.common.nested import Config
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
-from tuneyard.worker.trainable import Trainable
+from tuneyard.trial.trainable import Trainable
 
 __all__ = ["Trainable", "with_parameters", "with_resources"]
 

@@ -13,16 +13,16 @@ from tuneyard.common.errors import parse_size
 from tuneyard.common.nested import DEFAULT_METRIC, Config
 from tuneyard.core.state import Rules
 from tuneyard.driver.plan import Plan
+from tuneyard.model.retention import Retention
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import FIFOScheduler
 from tuneyard.policies.stoppers import CombinedStopper, Stopper, TimeoutStopper, as_stopper
 from tuneyard.search.searcher import Searcher, introduce
 from tuneyard.search.variants import BasicVariantGenerator
-from tuneyard.store.retention import Retention
+from tuneyard.trial.trainable import can_save
 from tuneyard.tune import trainable as trainables
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, log_names
 from tuneyard.tune.progress_reporter import Reporting
-from tuneyard.worker.trainable import can_save
 
 _CALLER_OF_FIT = 4
 _WITHOUT_OBJECTIVE = (BasicVariantGenerator, FIFOScheduler)

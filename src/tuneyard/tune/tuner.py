@@ -12,9 +12,9 @@ from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
 from tuneyard.driver import launch, runtime
 from tuneyard.driver.plan import Revival
+from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
 from tuneyard.store import experiment
-from tuneyard.store.checkpoint import local_path
 from tuneyard.tune.compat.session import adapt
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, RunConfig, TuneConfig, check_keywords

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tuneyard.agent.gpu import nvml
 from tuneyard.common.errors import check_count
 from tuneyard.core.resources import WHOLE
-from tuneyard.node import gpus, tree
-from tuneyard.worker.session import Session
+from tuneyard.system import processes
+from tuneyard.trial.session import Session
 
 __all__ = ["date_str", "flatten_dict", "wait_for_gpu"]
 
@@ -46,12 +47,12 @@ def wait_for_gpu(
     shares = Session.current.share.gpus if Session.current else {}
     for attempt in range(retry):
         time.sleep(delay_s if attempt else 0)
-        with gpus.nvml():
-            reading = gpus.read(card.uuid) if card.uuid else None
+        with nvml.nvml():
+            reading = nvml.read(card.uuid) if card.uuid else None
         if reading is None:
             raise RuntimeError(f"NVML cannot read the memory of GPU {card.id}.")
         if target is None:
-            own = sum(reading.by_process.get(pid, 0) for pid in tree.family(os.getpid()))
+            own = sum(reading.by_process.get(pid, 0) for pid in processes.family(os.getpid()))
             allowed = (1 - shares.get(card.id, WHOLE) / WHOLE) * reading.total + own + reading.slack
         else:
             allowed = target * reading.total
@@ -62,8 +63,8 @@ def wait_for_gpu(
     )
 
 
-def _card(gpu_id: int | str | None) -> gpus.Gpu:
-    cards = gpus.discover(None)
+def _card(gpu_id: int | str | None) -> nvml.Gpu:
+    cards = nvml.discover(None)
     if not cards:
         raise RuntimeError(
             'There is no GPU to wait for. Ask for one: tune.with_resources(train, {"gpu": 1}).'

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import GPU, Share, format_amount
+from tuneyard.model.status import Outlook
+from tuneyard.model.trial import Trial
 from tuneyard.store import experiment, lock
 from tuneyard.store.journal import Journal
-from tuneyard.store.outlook import Outlook
-from tuneyard.store.trial import Trial
 
 
 @dataclass(frozen=True)

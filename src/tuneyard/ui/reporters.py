@@ -6,7 +6,7 @@ import sys
 import time
 
 from tuneyard.common.text import printable
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 from tuneyard.ui.tally import Tally, params, show
 
 

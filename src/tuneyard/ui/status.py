@@ -10,7 +10,7 @@ import msgspec
 
 from tuneyard.common.nested import merit
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, Share, format_amount, format_bytes
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 from tuneyard.ui.record import Record
 from tuneyard.ui.tally import params, show
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tuneyard.common.text import printable
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 from tuneyard.ui.reporters import Reporter
 from tuneyard.ui.tally import Tally, params, show
 

@@ -10,7 +10,7 @@ from typing import Any
 from tuneyard.common.nested import merit
 from tuneyard.common.text import printable
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, format_bytes
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
 
 
 class Tally:

@@ -15,16 +15,16 @@ import ray
 from msgspec.structs import replace
 from ray._private.state import state as cluster_state
 
+from tuneyard.agent.messages import ToAgent
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.events import Granted, Recall, Withheld
 from tuneyard.core.resources import CPU, GPU, WHOLE, Grant
 from tuneyard.engines.base import Books, Capacity, Cede, Engine, FromEngine
-from tuneyard.engines.fleet import Fleet
-from tuneyard.engines.ray import inside
+from tuneyard.engines.ray import in_trial
 from tuneyard.engines.ray.reservations import Reservations
-from tuneyard.node.messages import ToAgent
-from tuneyard.worker.program import Program
+from tuneyard.engines.remote_agents import Fleet
+from tuneyard.trial.program import Program
 
 _SURVEY = 0.5
 _TICK = 0.02
@@ -50,7 +50,7 @@ class RayEngine(Engine):
         self._next_survey = 0.0
 
     def grants(self) -> list[Grant]:
-        inside.teach_pickling()
+        in_trial.teach_pickling()
         self._survey_nodes()
         # What the autoscaler could add is never granted. It only keeps requests from being refused.
         autoscaler = cluster_state.get_cluster_config()
@@ -67,9 +67,9 @@ class RayEngine(Engine):
     def start(self, program: Program) -> None:
         context = ray.get_runtime_context()
         job = {"runtime_env": dict(context.runtime_env), "namespace": context.namespace}
-        environment = {"RAY_ADDRESS": context.gcs_address, inside.JOB_VARIABLE: json.dumps(job)}
+        environment = {"RAY_ADDRESS": context.gcs_address, in_trial.JOB_VARIABLE: json.dumps(job)}
         program = replace(
-            program, environment=environment, set_up=[*program.set_up, inside.__name__]
+            program, environment=environment, set_up=[*program.set_up, in_trial.__name__]
         )
         self._fleet = fleet = Fleet(ray.util.get_node_ip_address(), program, *self._options)
         for node in self._node_ids:
@@ -206,16 +206,16 @@ def _grant(node: str, resources: Mapping[str, float]) -> Grant:
 
 def _run_agent(boot: bytes) -> str:
     """A Ray task. The agent is a process of its own, in the task's runtime environment."""
-    from tuneyard.node import tree
+    from tuneyard.system import processes
 
     # Trials connect as jobs of their own, which they could not do as part of this worker's.
     environment = {k: v for k, v in os.environ.items() if k not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     done = subprocess.run(
-        [sys.executable, "-m", "tuneyard.node.remote"],
+        [sys.executable, "-m", "tuneyard.agent.remote.main"],
         input=boot,
         env=environment,
         stderr=subprocess.PIPE,
-        preexec_fn=tree.die_with_parent,
+        preexec_fn=processes.die_with_parent,
     )
     return done.stderr[-2000:].decode(errors="replace")

@@ -43,7 +43,8 @@ def warning_time(limit: float) -> float:
 
 
 def batch_script(settings: Slurm, boot_file: str) -> str:
-    start = f"exec {shlex.quote(sys.executable)} -m tuneyard.node.remote < {shlex.quote(boot_file)}"
+    python = shlex.quote(sys.executable)
+    start = f"exec {python} -m tuneyard.agent.remote.main < {shlex.quote(boot_file)}"
     return "\n".join(["#!/bin/bash", "set -e", *settings.setup, start, ""])
 
 

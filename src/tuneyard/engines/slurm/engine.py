@@ -10,18 +10,18 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from tuneyard.agent import logs
+from tuneyard.agent.messages import Notice, ToAgent
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Idle, Recall, Withheld
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.engines.base import Books, Capacity, Engine, FromEngine
-from tuneyard.engines.fleet import Fleet
+from tuneyard.engines.remote_agents import Fleet
 from tuneyard.engines.slurm import commands
 from tuneyard.engines.slurm.jobs import ENDED, Job, Queue
 from tuneyard.engines.slurm.settings import Slurm
-from tuneyard.node import logs
-from tuneyard.node.messages import Notice, ToAgent
-from tuneyard.worker.program import Program
+from tuneyard.trial.program import Program
 
 _TICK = 0.05
 _IDLE = 2.0

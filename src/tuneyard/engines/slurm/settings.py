@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tuneyard.common.errors import check_count, check_type, did_you_mean, parse_size
-from tuneyard.common.written import InputError, parse_seconds, read_toml
+from tuneyard.common.user_files import InputError, parse_seconds, read_toml
 
 MAX_JOBS = 1000
 FILE_NAME = "tuneyard.toml"

@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.common.nested import Config, Metrics, flatten
-from tuneyard.store.checkpoint import Checkpoint
-from tuneyard.store.trial import Trial
+from tuneyard.model.checkpoint import Checkpoint
+from tuneyard.model.trial import Trial
 from tuneyard.tune.result_grid import Result, ResultGrid
 from tuneyard.tune.tuner import read_results
 

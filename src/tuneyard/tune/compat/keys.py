@@ -1,7 +1,7 @@
 """Small names that other parts of Ray, and scripts, import from Ray Tune."""
 
+from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.tune.compat.session import is_session_enabled
-from tuneyard.worker.meter import AUTOMATIC_KEYS
 
 AUTO_RESULT_KEYS = tuple(sorted(AUTOMATIC_KEYS))
 DEFAULT_METRIC = "_metric"

@@ -11,9 +11,9 @@ from typing import Any
 from tuneyard import tune
 from tuneyard.common.lazy import after_import
 from tuneyard.driver import runtime
+from tuneyard.trial.program import SET_UP
 from tuneyard.tune.compat import session
 from tuneyard.tune.compat.modules import Alias, explain_missing, view_of
-from tuneyard.worker.program import SET_UP
 
 _FUNCTIONS = ("report", "get_checkpoint", "get_context")
 _SETTINGS = ("RunConfig", "CheckpointConfig", "FailureConfig")

@@ -13,9 +13,9 @@ from typing import Any
 
 import cloudpickle
 
-from tuneyard.store.checkpoint import STAGING_PREFIX, Checkpoint
-from tuneyard.worker import context
-from tuneyard.worker.session import Session
+from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint
+from tuneyard.trial import context
+from tuneyard.trial.session import Session
 
 _DICT_FILE = "dict_checkpoint.pkl"
 

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.model.checkpoint import Checkpoint
+from tuneyard.trial.context import report
 from tuneyard.tune.integration._metrics import Wanted, select
-from tuneyard.worker.context import report
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from ray.train import UserCallback
 
-from tuneyard.common import wire
 from tuneyard.common.plain import plain
-from tuneyard.engines.ray import inside
-from tuneyard.worker.session import Session
+from tuneyard.engines.ray import in_trial
+from tuneyard.transport import wire
+from tuneyard.trial.session import Session
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
 
@@ -17,11 +17,11 @@ class TuneReportCallback(UserCallback):  # type: ignore[misc]
     """Reports rank 0's metrics, and where Ray Train has put its checkpoint, as the trial's."""
 
     def __init__(self) -> None:
-        if Session.current is None or inside.__name__ not in Session.current.program.set_up:
+        if Session.current is None or in_trial.__name__ not in Session.current.program.set_up:
             raise RuntimeError(
                 "TuneReportCallback needs a trial on the Ray engine: call ray.init() first."
             )
-        self._socket = inside.report_socket()
+        self._socket = in_trial.report_socket()
 
     def after_report(
         self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any

@@ -7,9 +7,9 @@ from typing import Any
 
 import xgboost
 
-from tuneyard.store.checkpoint import Checkpoint
+from tuneyard.model.checkpoint import Checkpoint
+from tuneyard.trial.context import report
 from tuneyard.tune.integration._metrics import Wanted, select
-from tuneyard.worker.context import report
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 

@@ -9,8 +9,8 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from tuneyard.common.nested import flatten, number
-from tuneyard.store.journal import Sample
-from tuneyard.store.trial import Trial
+from tuneyard.model.history import Sample
+from tuneyard.model.trial import Trial
 from tuneyard.ui.record import Record
 from tuneyard.ui.report.timeline import Timeline
 from tuneyard.ui.tally import params

@@ -12,11 +12,11 @@ import plotly.offline
 from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import flatten, merit, number
 from tuneyard.core.resources import WHOLE
-from tuneyard.store.trial import Trial
+from tuneyard.model.trial import Trial
+from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.ui import status
 from tuneyard.ui.record import Record
 from tuneyard.ui.report import figures, timeline
-from tuneyard.worker.meter import AUTOMATIC_KEYS
 
 _MAX_COLUMNS = 30
 

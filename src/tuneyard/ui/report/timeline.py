@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tuneyard.core.resources import CPU, WHOLE, Grant, Share
-from tuneyard.store.journal import Event
+from tuneyard.model.history import Event
 
 _MARKED = ("paused", "evicted")
 

@@ -1,0 +1,64 @@
+"""What an agent keeps about one attempt, and its verdict on how that ended."""
+
+import math
+import signal
+from dataclasses import dataclass, field
+
+from tuneyard.agent import logs
+from tuneyard.agent.messages import Gone
+from tuneyard.agent.monitor import Gauge, oom_kills
+from tuneyard.agent.templates.messages import AttemptId
+from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.resources import MEMORY
+from tuneyard.model.trial import Failure
+from tuneyard.transport.channel import Channel
+from tuneyard.trial.messages import Ended, FromTrial
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: AttemptId
+    channel: Channel[FromTrial]
+    logs: list[str]
+    gauge: Gauge
+    earlier_oom_kills: int
+    ended: Ended | None = None
+    deadline: float = math.inf
+    next_look: float = 0.0
+    frozen: bool = False
+    """Its processes are stopped, and what it has said stays unheard."""
+    unheard: list[FromTrial] = field(default_factory=list)
+    resharing: bool = False
+    gpu_holder: int | None = None
+    broken: str = ""
+    """Why we had to kill it, through no fault of its own."""
+
+    def verdict(self, code: int | None) -> Gone:
+        """`code` is None if it went down with its template."""
+        peaks = self.gauge.peaks
+        if self.broken:
+            return Gone(*self.id, Outcome.LOST, Failure(self.broken))
+        if ended := self.ended:
+            return Gone(*self.id, ended.outcome, ended.failure, peaks, ended.ran_out_of)
+        if code == 0:
+            return Gone(*self.id, Outcome.RETURNED, None, peaks)
+        summary = f"The trial's process {_fate(code)}."
+        output = logs.tail(self.logs[-1], 4000).decode(errors="replace")
+        failure = Failure(summary, f"{summary} Its log ends:\n{output}" if output else summary)
+        by_kernel = code == -signal.SIGKILL and self.deadline == math.inf and self.gauge.measured
+        lacked = MEMORY if by_kernel and oom_kills() > self.earlier_oom_kills else None
+        return Gone(*self.id, Outcome.DIED, failure, peaks, lacked)
+
+    def was_terminated(self, code: int | None) -> bool:
+        return code == -signal.SIGTERM or bool(self.ended and self.ended.terminated)
+
+
+def _fate(code: int | None) -> str:
+    if code is None:
+        return "was killed, because the template that it was forked from died"
+    if code > 0:
+        return f"exited with status {code}"
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, which is also what the system sends when memory runs out"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

@@ -1,0 +1,1 @@
+"""Reading NVIDIA GPUs, and suspending the processes on them."""

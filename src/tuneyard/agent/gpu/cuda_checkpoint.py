@@ -1,0 +1,110 @@
+"""Moves a process's GPU memory to the host and back: `probe`, `suspend PID` or `restore PID`.
+
+A program of its own, since the calls block and initialise CUDA in their caller. It prints why it
+failed, and exits with REFUSED if the target is unharmed.
+"""
+
+import ctypes
+import os
+import sys
+from typing import Any
+
+from tuneyard.system import processes
+
+REFUSED = 3
+
+_MIN_DRIVER = 12080
+"""The CUDA version of driver 570."""
+_LOCK_TIMEOUT_MS = 10_000
+_PATTERN = 0x5A
+
+
+class RefusedError(Exception):
+    pass
+
+
+def main() -> None:
+    action, *pids = sys.argv[1:]
+    try:
+        if action == "probe":
+            probe()
+        else:
+            {"suspend": suspend, "restore": restore}[action](int(pids[0]))
+    except Exception as error:
+        print(error)
+        sys.exit(REFUSED if isinstance(error, RefusedError) else 1)
+
+
+def suspend(pid: int) -> None:
+    try:
+        _call("cuInit", 0)
+        lock = _driver().CUcheckpointLockArgs()
+        lock.timeoutMs = _LOCK_TIMEOUT_MS  # The default, 0, waits for ever.
+        _call("cuCheckpointProcessLock", pid, lock)
+    except Exception as error:
+        raise RefusedError(error) from error
+    try:
+        _call("cuCheckpointProcessCheckpoint", pid, None)
+    except RuntimeError as error:
+        _call("cuCheckpointProcessUnlock", pid, None)
+        raise RefusedError(error) from error
+
+
+def restore(pid: int) -> None:
+    _call("cuInit", 0)
+    _call("cuCheckpointProcessRestore", pid, None)
+    _call("cuCheckpointProcessUnlock", pid, None)
+
+
+def probe() -> None:
+    """Try the whole round on a process that we can afford to break."""
+    _driver()
+    ready, say_ready = os.pipe()
+    go_on, say_go_on = os.pipe()
+    if (pid := os.fork()) == 0:
+        _be_the_subject(say_ready, go_on)
+    os.close(say_ready)
+    (version,) = _call("cuDriverGetVersion")
+    if version < _MIN_DRIVER:
+        raise RuntimeError("it needs NVIDIA driver 570 or later")
+    if not os.read(ready, 1):
+        raise RuntimeError("a test process could not use the card")
+    suspend(pid)
+    restore(pid)
+    os.write(say_go_on, b".")
+    if os.waitpid(pid, 0)[1]:
+        raise RuntimeError("a test process did not get its memory back")
+
+
+def _be_the_subject(say_ready: int, go_on: int) -> None:
+    intact = False
+    try:
+        processes.die_with_parent()
+        _call("cuInit", 0)
+        (context,) = _call("cuDevicePrimaryCtxRetain", *_call("cuDeviceGet", 0))
+        _call("cuCtxSetCurrent", context)
+        (memory,) = _call("cuMemAlloc", 1)
+        _call("cuMemsetD8", memory, _PATTERN, 1)
+        _call("cuCtxSynchronize")
+        os.write(say_ready, b".")
+        os.read(go_on, 1)
+        byte = ctypes.c_ubyte()
+        _call("cuMemcpyDtoH", ctypes.addressof(byte), memory, 1)
+        intact = byte.value == _PATTERN
+    finally:
+        os._exit(not intact)
+
+
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise RuntimeError("it needs cuda-bindings, which the cuda extra installs") from error
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> list[Any]:
+    status, *values = getattr(_driver(), name)(*arguments)
+    if int(status):
+        raise RuntimeError(f"{name} returned {status!r}")
+    return list(values)

@@ -1,0 +1,91 @@
+"""Runs `cuda_checkpoint` for the agent, without making it wait."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tuneyard.agent.gpu.cuda_checkpoint import REFUSED
+
+_BOOT = (
+    "import sys; sys.path[:] = {path!r}; from tuneyard.agent.gpu import cuda_checkpoint; "
+    "from tuneyard.system import processes; processes.die_with_parent(); cuda_checkpoint.main()"
+)
+_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    worked: bool
+    harmless: bool = True
+    cause: str = ""
+
+
+Then = Callable[[Verdict], None]
+
+
+class Suspender:
+    def __init__(self, path: list[str]) -> None:
+        self._boot = _BOOT.format(path=path)
+        self._helpers: list[tuple[subprocess.Popen[str], float, Then]] = []
+        self._support: dict[str, Verdict | list[Then]] = {}
+        """For each card the verdict, or those who wait for the probe to give one."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._helpers)
+
+    def probe(self, card: str, then: Then) -> None:
+        def probed(verdict: Verdict) -> None:
+            self._support[card] = verdict
+            for waiter in waiters:
+                waiter(verdict)
+
+        match self._support.get(card):
+            case Verdict() as verdict:
+                then(verdict)
+            case list(waiters):
+                waiters.append(then)
+            case None:
+                waiters = self._support[card] = [then]
+                self._start(card, ["probe"], probed)
+
+    def move(self, action: str, card: str, pid: int, then: Then) -> None:
+        def moved(verdict: Verdict) -> None:
+            # What this experiment's trials do with the card is not supported. Risk no other.
+            if not verdict.worked and os.path.exists(f"/proc/{pid}"):
+                self._support[card] = verdict
+            then(verdict)
+
+        self._start(card, [action, str(pid)], moved)
+
+    def poll(self) -> None:
+        for entry in list(self._helpers):
+            helper, deadline, then = entry
+            if time.monotonic() > deadline:
+                helper.kill()
+            if (code := helper.poll()) is not None:
+                self._helpers.remove(entry)
+                cause = helper.communicate()[0].strip()[-300:] or f"its helper ended with {code}"
+                then(Verdict(code == 0, code in (0, REFUSED), cause))
+
+    def close(self) -> None:
+        while self._helpers:
+            helper = self._helpers.pop()[0]
+            helper.kill()
+            helper.communicate()
+
+    def _start(self, card: str, arguments: list[str], then: Then) -> None:
+        helper = subprocess.Popen(
+            [sys.executable, "-c", self._boot, *arguments],
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": card},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._helpers.append((helper, time.monotonic() + _TIMEOUT, then))

@@ -1,0 +1,182 @@
+"""A remote agent: `python -m tuneyard.agent.remote.main`, given its `Boot` on stdin."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tuneyard.agent.agent import Agent
+from tuneyard.agent.gpu import nvml
+from tuneyard.agent.messages import Foreign, FromAgent, Launch, Reshare, ToAgent
+from tuneyard.agent.monitor import Machine
+from tuneyard.core.resources import Share
+from tuneyard.system import hardware
+from tuneyard.transport.channel import Channel
+from tuneyard.transport.link import Spoke
+from tuneyard.trial.messages import Message
+from tuneyard.trial.program import Program
+
+
+class Boot(msgspec.Struct, frozen=True):
+    address: tuple[str, int]
+    secret: bytes
+    name: str
+    gpus: int
+    host: str = ""
+    """Where other nodes reach it. By default, the address from which it reaches the driver."""
+    sentinel: list[str] = []
+    """A command that prints a line, and then ends only when the node is about to go."""
+
+
+class Serve(Message, frozen=True):
+    program: Program
+    preload: bool
+    wait_for_memory: bool
+
+
+class Hello(Message, frozen=True):
+    cards: list[str]
+    """The driver knows each by its place in this list."""
+    trouble: str = ""
+
+
+class Terminated(Message, frozen=True):
+    """The agent has been signalled that its node is going."""
+
+    signal: str
+
+
+class Quit(Message, frozen=True):
+    """To the agent, and back once all of its attempts are gone."""
+
+
+ToRemote = ToAgent | Serve | Quit
+FromRemote = FromAgent | Hello | Terminated | Quit
+
+to_remote: "msgpack.Decoder[ToRemote]" = msgpack.Decoder(ToRemote)
+from_remote: "msgpack.Decoder[FromRemote]" = msgpack.Decoder(FromRemote)
+
+_WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
+_TICK = 0.1
+
+
+class _Remote:
+    def __init__(self, boot: Boot) -> None:
+        self._boot = boot
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._orphaned = False
+        self._signals: list[int] = []
+        for number in _WARNINGS:
+            signal.signal(number, lambda received, _: self._signals.append(received))
+        ringer, bell = socket.socketpair()
+        self._ringer, self._bell = (Channel(end, msgpack.Decoder(int)) for end in (ringer, bell))
+        self._sentinel = _post(boot.sentinel) if boot.sentinel else None
+        self._spoke = Spoke(boot.address, boot.secret, boot.name, self._deliver)
+
+    def run(self) -> None:
+        first = self._inbox.get()
+        serve = to_remote.decode(first) if first else None
+        if isinstance(serve, Serve) and (agent := self._start(serve)):
+            try:
+                self._serve(agent, serve.wait_for_memory)
+            finally:
+                agent.close()
+        if not serve:
+            sys.exit(f"tuneyard agent: {self._spoke.cause}")
+        self._spoke.send(msgpack.encode(Quit()))
+        with contextlib.suppress(queue.Empty):  # The driver hangs up once it has heard that.
+            while not self._orphaned and self._inbox.get(timeout=5):
+                pass
+
+    def _start(self, serve: Serve) -> Agent | None:
+        program, count = serve.program, self._boot.gpus
+        # Engines count cards as CUDA does without a mask.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
+            map(str, range(count))
+        )
+        cards = nvml.discover(count)
+        self._cards = [card.id for card in cards]
+        trouble = _storage_trouble(os.path.dirname(program.payload), program.payload)
+        self._spoke.send(msgpack.encode(Hello(self._cards, trouble)))
+        if trouble:
+            return None
+        # The driver's folders count where they exist. The engine's own come after them.
+        path = list(
+            dict.fromkeys([*filter(os.path.exists, program.path), *map(os.path.abspath, sys.path)])
+        )
+        folder = program.launch_folder if os.path.isdir(program.launch_folder) else os.getcwd()
+        host = self._boot.host or self._spoke.own_host
+        machine = Machine(self._boot.name, hardware.memory(), {c.id: c.uuid for c in cards}, host)
+        agent = Agent(replace(program, path=path, launch_folder=folder), machine, serve.preload)
+        agent.wake_on(self._bell)
+        return agent
+
+    def _serve(self, agent: Agent, wait_for_memory: bool) -> None:
+        real = dict(zip(map(str, range(len(self._cards))), self._cards, strict=True))
+        numbers = {card: number for number, card in real.items()}
+        while True:
+            while not self._inbox.empty():
+                payload = self._inbox.get()
+                if payload is None or isinstance(
+                    message := to_remote.decode(payload), Quit | Serve
+                ):
+                    return
+                if isinstance(message, Launch | Reshare):
+                    message = replace(message, share=_renamed(message.share, real))
+                agent.handle(message)
+            heard = agent.poll(_TICK)
+            if self._sentinel and self._sentinel.poll() is not None:
+                self._sentinel = None
+                self._signals.append(signal.SIGTERM)
+            while self._signals:
+                self._spoke.send(
+                    msgpack.encode(Terminated(signal.Signals(self._signals.pop()).name))
+                )
+            for said in heard:
+                if not isinstance(said, Foreign):
+                    self._spoke.send(msgpack.encode(said))
+                elif wait_for_memory:
+                    self._spoke.send(msgpack.encode(Foreign(_renamed(said.share, numbers))))
+
+    def _deliver(self, payload: bytes | None) -> None:
+        self._orphaned = payload is None
+        self._inbox.put(payload)
+        self._ringer.send(0)
+
+
+def _post(command: list[str]) -> "subprocess.Popen[bytes]":
+    sentinel = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if not (sentinel.stdout and sentinel.stdout.readline()):
+        sys.exit(f"tuneyard agent: {command[0]} failed with status {sentinel.wait()}")
+    return sentinel
+
+
+def _renamed(share: Share, names: dict[str, str]) -> Share:
+    return Share(share.node, share.amounts, {names[card]: n for card, n in share.gpus.items()})
+
+
+def _storage_trouble(folder: str, payload: str) -> str:
+    """The payload's name is random, so a folder that has it is the driver's own."""
+    deadline = time.monotonic() + 3  # NFS may take a moment to show a new file.
+    while not os.path.exists(payload):
+        if time.monotonic() > deadline:
+            return "it does not see the driver's files there"
+        time.sleep(_TICK)
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            return ""
+    except OSError as error:
+        return f"it cannot write there ({error.strerror})"
+
+
+if __name__ == "__main__":
+    _Remote(msgspec.json.decode(sys.stdin.buffer.readline(), type=Boot)).run()

@@ -1,0 +1,1 @@
+"""Templates: processes that import libraries once, and fork a process for each attempt."""

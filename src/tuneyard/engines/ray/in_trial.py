@@ -1,0 +1,216 @@
+"""Ray inside a trial: Ray Train's workers, and tasks and actors.
+
+A trial connects as a job of its own, so Ray removes all that it made when its process ends. All
+that we use of Ray Train's internals is in this module.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import queue
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tuneyard.common import pickling
+from tuneyard.common.lazy import after_import
+from tuneyard.core.resources import CPU
+from tuneyard.transport import wire
+from tuneyard.trial.messages import Disband, Remark, WorkersWanted
+from tuneyard.trial.resources import as_demand
+from tuneyard.trial.session import Session
+
+JOB_VARIABLE = "TUNEYARD_RAY_JOB"
+
+_BEFORE_LENDING = 1.0
+_BEFORE_TELLING = 10.0
+
+
+def install() -> None:
+    after_import("ray", _wrap_init)
+    after_import("ray", _wrap_get)
+    after_import("ray.train.v2.api.data_parallel_trainer", _wrap_fit)
+
+
+def teach_pickling() -> None:
+    """Let a trainable refer to the driver's actors and objects."""
+    import ray
+
+    for kind in (ray.actor.ActorHandle, ray.ObjectRef):
+        pickling.REDUCERS[kind] = lambda value: (_load, (ray.cloudpickle.dumps(value),))
+
+
+def report_socket() -> str:
+    """Where Train's controller, which runs on the trial's node, sends it results."""
+    return _listener().getsockname()[1:].decode()  # type: ignore[no-any-return]
+
+
+def _load(pickled: bytes) -> Any:
+    import ray
+
+    if not ray.is_initialized():
+        if Session.current is None:
+            return None  # Results are being read, long after that cluster.
+        ray.init()
+    return ray.cloudpickle.loads(pickled)
+
+
+@contextlib.contextmanager
+def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
+    """Wait by the same rule as `run_workers`, and then leave the room to Ray."""
+    with session.turn("Ray"):
+        answer = session.ask(WorkersWanted([as_demand(bundle) for bundle in bundles], None))
+        if answer.failure:
+            raise answer.failure.exception()
+        session.has_workers = True
+        try:
+            yield
+        finally:
+            if not session.dismissed:
+                session.ask(Disband())
+            session.has_workers = False
+
+
+def _own_session() -> Session | None:
+    session = Session.current
+    on_main = threading.current_thread() is threading.main_thread()
+    if session and on_main and session.pid == os.getpid() and session.assignment.role is None:
+        return None if session.has_workers or session.dismissed else session
+    return None
+
+
+def _wrap_init(ray: Any) -> None:
+    """Ray calls this by itself at first use."""
+    job, init = json.loads(os.environ[JOB_VARIABLE]), ray.init
+
+    @functools.wraps(init)
+    def join(*ignored: Any, **also_ignored: Any) -> Any:
+        """As in Ray Tune, a trial is already part of the cluster, whatever it asks for."""
+        return init(ignore_reinit_error=True, **job)
+
+    ray.init = join
+
+
+def _wrap_get(ray: Any) -> None:
+    get, wait = ray.get, ray.wait
+
+    @contextlib.contextmanager
+    def lending(references: list[Any], count: int, timeout: float | None) -> Iterator[float | None]:
+        """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        with contextlib.ExitStack() as stack:
+            session, patience = _own_session(), _BEFORE_LENDING
+            while session and time.monotonic() + patience < end:
+                ready = wait(references, num_returns=count, timeout=patience, fetch_local=False)[0]
+                if len(ready) == count:
+                    break
+                cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
+                if stuck := _unscheduled(ray):
+                    if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
+                        stack.enter_context(_room_for(session, [{CPU: cpus}]))
+                    elif patience == _BEFORE_TELLING:
+                        _tell_why(ray, session, stuck[0])
+                    patience = _BEFORE_TELLING
+            yield None if timeout is None else max(0.0, end - time.monotonic())
+
+    @functools.wraps(get)
+    def lending_get(references: Any, *, timeout: float | None = None, **options: Any) -> Any:
+        listed = references if isinstance(references, list) else [references]
+        if not (listed and all(isinstance(each, ray.ObjectRef) for each in listed)):
+            return get(references, timeout=timeout, **options)
+        with lending(list({*listed}), len({*listed}), timeout) as left:
+            return get(references, timeout=left, **options)
+
+    @functools.wraps(wait)
+    def lending_wait(
+        references: Any, *, num_returns: int = 1, timeout: float | None = None, **options: Any
+    ) -> Any:
+        with lending(references, min(num_returns, len(references)), timeout) as left:
+            return wait(references, num_returns=num_returns, timeout=left, **options)
+
+    ray.get, ray.wait = lending_get, lending_wait
+
+
+def _unscheduled(ray: Any) -> list[dict[str, float]]:
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
+    return [
+        entry.bundle
+        for demand in demands.ray_task_actor_demand
+        for entry in demand.bundles_by_count
+        if entry.bundle
+    ]
+
+
+def _would_help(ray: Any, stuck: list[dict[str, float]], cpus: float) -> bool:
+    free = Counter(ray.available_resources()) + Counter({CPU: cpus})
+    return any(Counter(wanted) <= free for wanted in stuck)
+
+
+def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:
+    free, total = ray.available_resources(), ray.cluster_resources()
+    there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in wanted)
+    text = f"waits for Ray, which cannot place a task or actor that needs {wanted}."
+    session.send(Remark(f"{text} Free in the cluster: {there}. Leave room beside the trials."))
+
+
+def _wrap_fit(module: Any) -> None:
+    kind = module.DataParallelTrainer
+    fit, default_callbacks = kind.fit, kind._create_default_callbacks
+
+    @functools.wraps(fit)
+    def admitted_fit(trainer: Any) -> Any:
+        if (session := _own_session()) is None:
+            return fit(trainer)
+        scaling = trainer.scaling_config
+        each = {name: n for name, n in scaling._resources_per_worker_not_none.items() if n}
+        count = (
+            scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[0]
+        )
+        with _room_for(session, [each] * count):
+            return _relay_reports(session, lambda: fit(trainer))
+
+    def without_cleaner(trainer: Any) -> list[Any]:
+        # It is a detached actor that outlives a killed fit(), and the job's end does its work.
+        cleaner = module.PlacementGroupCleanerCallback
+        return [each for each in default_callbacks(trainer) if not isinstance(each, cleaner)]
+
+    kind.fit, kind._create_default_callbacks = admitted_fit, without_cleaner
+
+
+@functools.cache
+def _listener() -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0tuneyard-{os.urandom(16).hex()}")
+    listener.listen()
+    listener.settimeout(0.05)
+    return listener
+
+
+def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
+    """Run `fit` aside, so that this thread can report, and unwind if the trial is stopped."""
+    outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((fit(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+
+    threading.Thread(target=run, daemon=True).start()
+    while outcome.empty():
+        session.heed()
+        with contextlib.suppress(TimeoutError, ConnectionError), _listener().accept()[0] as line:
+            if wire.is_same_user(line):
+                session.report(wire.receive(line).unpack())
+                wire.send(line, wire.pack(None, "an answer"))
+    result, error = outcome.get()
+    if error:
+        raise error
+    return result

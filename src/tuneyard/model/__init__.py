@@ -1,0 +1,1 @@
+"""Plain data that all layers share: trials, checkpoints, settings and status."""

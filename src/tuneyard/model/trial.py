@@ -1,0 +1,198 @@
+"""A trial, as searchers, schedulers and callbacks see it and as the journal keeps it."""
+
+import contextlib
+import os
+import pickle
+import sys
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from tuneyard.common.errors import TrialError
+from tuneyard.common.nested import Config, Metrics, flatten
+from tuneyard.common.placement import PlacementGroupFactory, as_placement
+from tuneyard.model.checkpoint import Checkpoint
+
+ERROR_FILE = "error.txt"
+
+_UNTIL_RESTART = sys.maxsize
+
+
+class Progress(Struct, frozen=True):
+    """The counters that an attempt takes up from a checkpoint."""
+
+    step: int = 0
+    """How many results the trial has reported. It places a result in the trial's history."""
+    iteration: int = 0
+    seconds: float = 0.0
+    totals: dict[str, float] = {}
+
+
+class StoredCheckpoint(Struct, frozen=True):
+    number: int
+    name: str
+    size: int
+    progress: Progress
+    result: Metrics
+
+
+class Ending(StrEnum):
+    """Why a trial's work is over. Its process may remain for a while."""
+
+    RETURNED = "returned"
+    CONDITION = "condition"
+    """It met the `stop` condition, said that it was done, or ran out of the experiment's time."""
+    SCHEDULER = "scheduler"
+    USER = "user"
+    ABANDONED = "abandoned"
+
+
+class Failure(Struct, frozen=True):
+    summary: str
+    details: str = ""
+    pickled: bytes | None = None
+
+    def exception(self) -> Exception:
+        """The trial's own exception where it can be rebuilt, with the traceback as a note."""
+        error: Exception = TrialError(self.summary)
+        with contextlib.suppress(Exception):
+            if self.pickled and isinstance(original := pickle.loads(self.pickled), Exception):
+                error = original
+        error.__notes__ = [self.details] if self.details else []
+        return error
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Trial:
+    PENDING: ClassVar[str] = "PENDING"
+    RUNNING: ClassVar[str] = "RUNNING"
+    PAUSED: ClassVar[str] = "PAUSED"
+    TERMINATED: ClassVar[str] = "TERMINATED"
+    ERROR: ClassVar[str] = "ERROR"
+
+    number: int
+    trial_id: str
+    trainable_name: str
+    config: Config
+    evaluated_params: dict[str, Any]
+    experiment_tag: str
+    placement_group_factory: PlacementGroupFactory
+    name: str = ""
+    path: str = ""
+    status: str = PENDING
+    last_result: Metrics = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    """The latest value of each metric that a policy goes by. Not every result need have them."""
+
+    attempt: int = 0
+    num_failures: int = 0
+    failure: Failure | None = None
+    ending: Ending | None = None
+    paused: bool = False
+    """Its scheduler has paused it, though it may have had to keep running."""
+    held: bool = False
+    """The user has paused it, for this run."""
+    resized: bool = False
+    """Its scheduler has chosen its share."""
+    can_resume: bool = False
+    """It has been seen to look for a checkpoint."""
+    borrowed: bool = False
+    """It runs on capacity that may be recalled."""
+    heard_at: float = 0.0
+    """When it last started, woke or reported."""
+    can_save: bool = False
+    """It saves when it is asked to, as a class does."""
+    step: int = 0
+    """The step of `last_result`."""
+    steps: int = 0
+    """The furthest step of any attempt. A result up to here is a repeat."""
+    checkpoints: dict[int, StoredCheckpoint] = field(default_factory=dict)
+    resume_from: int | None = None
+    next_checkpoint: int = 0
+    past_configs: list[tuple[int, Config]] = field(default_factory=list)
+    """Each config that it had before, with the last step that was run with it."""
+    edits: set[tuple[int, str]] = field(default_factory=set)
+    """Where the two setters leave word for the driver. All of its trials share the set."""
+
+    def update_resources(self, resources: Any) -> None:
+        """For schedulers: ask for another share."""
+        self.placement_group_factory = as_placement(resources)
+        self.resized = True
+        self.edits.add((self.number, "resources"))
+
+    def set_config(self, config: Config) -> None:
+        """For schedulers: go on from the next checkpoint with another config."""
+        if not self.has_new_config():
+            self.past_configs.append((_UNTIL_RESTART, self.config))
+        self.config = config
+        flat = flatten(config)
+        self.evaluated_params = {k: flat.get(k, v) for k, v in self.evaluated_params.items()}
+        self.edits.add((self.number, "config"))
+
+    def has_new_config(self) -> bool:
+        """Whether no attempt has started with `config` since it was set."""
+        return bool(self.past_configs) and self.past_configs[-1][0] == _UNTIL_RESTART
+
+    def take_up_config(self) -> None:
+        """Note that the steps after its resume point are run with `config`."""
+        step = self.resume_point.progress.step if self.resume_point else 0
+        self.past_configs = [(min(last, step), config) for last, config in self.past_configs]
+
+    def config_at(self, step: int) -> Config:
+        return next((config for last, config in self.past_configs if step <= last), self.config)
+
+    @property
+    def resume_point(self) -> StoredCheckpoint | None:
+        return None if self.resume_from is None else self.checkpoints[self.resume_from]
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        stored = self.resume_point
+        return Checkpoint(os.path.join(self.path, stored.name)) if stored else None
+
+    @property
+    def local_path(self) -> str:
+        return self.path
+
+    @property
+    def logdir(self) -> str:
+        return self.path
+
+    @property
+    def error_file(self) -> str | None:
+        return os.path.join(self.path, ERROR_FILE) if self.failure else None
+
+    def work_at_risk(self) -> float:
+        """The seconds of work that a running trial would lose if it were killed now."""
+        kept = self.resume_point.progress.seconds if self.resume_point and self.can_resume else 0
+        reported: float = self.last_result.get("time_total_s", 0)
+        return max(0.0, reported - kept) + time.time() - self.heard_at
+
+    def has_checkpoint(self) -> bool:
+        return self.resume_from is not None
+
+    def is_resumable(self) -> bool:
+        """Whether it has come to rest in a pause that is its scheduler's to lift."""
+        return self.paused and self.status == Trial.PAUSED
+
+    def is_finished(self) -> bool:
+        return self.status in (Trial.TERMINATED, Trial.ERROR)
+
+    def get_error(self) -> Exception | None:
+        return self.failure.exception() if self.failure and self.status == Trial.ERROR else None
+
+    def set_last_result(self, metrics: Metrics) -> None:
+        config = self.config_at(self.step)
+        self.last_result = {**metrics, "config": config, "experiment_tag": self.experiment_tag}
+        if self.status == Trial.TERMINATED:
+            self.last_result["done"] = True
+
+    def last_metrics(self) -> Metrics:
+        """`last_result` as it was reported."""
+        return {k: v for k, v in self.last_result.items() if k not in ("config", "experiment_tag")}
+
+    def __repr__(self) -> str:
+        return self.name or f"{self.trainable_name}_{self.trial_id}"

@@ -1,0 +1,34 @@
+"""`tuneyard pause`, `resume` and `stop` reach the driver as files in the experiment's folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+_ORDERS = "orders"
+
+
+class Order(Struct, frozen=True):
+    verb: Literal["pause", "resume", "stop"]
+    trial: int | None
+
+
+def post(folder: Path, order: Order) -> Path:
+    """Leave it as a file, which works from any machine. The driver deletes what it has taken."""
+    (folder / _ORDERS).mkdir(exist_ok=True)
+    draft = folder / f".order-{os.urandom(6).hex()}"
+    draft.write_bytes(msgspec.json.encode(order))
+    return draft.replace(folder / _ORDERS / draft.name[1:])
+
+
+def take_orders(folder: Path) -> Iterator[Order]:
+    with contextlib.suppress(OSError):
+        for path in sorted((folder / _ORDERS).iterdir(), key=os.path.getmtime):
+            text = path.read_bytes()
+            path.unlink()
+            with contextlib.suppress(msgspec.DecodeError):
+                yield msgspec.json.decode(text, type=Order)

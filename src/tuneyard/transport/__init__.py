@@ -1,0 +1,1 @@
+"""How processes talk to each other: channels, TLS, and a link that survives a break."""

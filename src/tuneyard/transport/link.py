@@ -1,0 +1,194 @@
+"""The connection between a driver and a remote agent: TLS, and nothing lost over a short break.
+
+Each end runs on a thread of its own, so that it stays alive while its owner is busy.
+"""
+
+import asyncio
+import contextlib
+import queue
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from tuneyard.transport import tls
+
+AGENT_PATIENCE = 30.0
+DRIVER_PATIENCE = 45.0
+"""Seconds without contact. The agent ends its trials first, so that none ever runs twice."""
+
+_BEAT = 1.0
+_SILENCE = 10.0
+_FRAME = struct.Struct("!IQ")
+"""The payload's length, and how many payloads the sender has received. Empty ones do not count."""
+_BROKEN = (OSError, EOFError)
+
+
+class Line:
+    """One agent's stream of payloads in both directions, over whichever connection it has now."""
+
+    def __init__(self, deliver: Callable[[bytes], None]) -> None:
+        self.heard_at = time.monotonic()
+        self._deliver = deliver
+        self._unconfirmed: deque[bytes] = deque()
+        self._confirmed = self._received = 0
+        self._writer: asyncio.StreamWriter | None = None
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._unconfirmed
+
+    def send(self, payload: bytes) -> None:
+        self._unconfirmed.append(payload)
+        self._write(payload)
+
+    def hang_up(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.transport.abort()
+
+    async def run(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Carry on over this connection until it breaks."""
+        self.hang_up()
+        beating = asyncio.create_task(self._beat())
+        try:
+            writer.write(_FRAME.pack(0, self._received))
+            await self._read(reader)
+            self._writer = writer
+            for payload in self._unconfirmed:
+                self._write(payload)
+            while True:
+                payload = await self._read(reader)
+                if self._writer is not writer:
+                    break
+                if payload:
+                    self._received += 1
+                    self._deliver(payload)
+        except _BROKEN:
+            pass
+        finally:
+            beating.cancel()
+            if self._writer is writer:
+                self._writer = None
+            writer.transport.abort()
+
+    async def _read(self, reader: asyncio.StreamReader) -> bytes:
+        async with asyncio.timeout(_SILENCE):
+            size, confirmed = _FRAME.unpack(await reader.readexactly(_FRAME.size))
+            payload = await reader.readexactly(size)
+        self.heard_at = time.monotonic()
+        while self._confirmed < confirmed:
+            self._unconfirmed.popleft()
+            self._confirmed += 1
+        return payload
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_BEAT)
+            self._write(b"")
+
+    def _write(self, payload: bytes) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(_FRAME.pack(len(payload), self._received) + payload)
+
+
+class _End:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self.loop.run_forever, name="tuneyard-link", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        async def cancel_all() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        self._run(cancel_all())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result()
+
+
+class Hub(_End):
+    """The driver's end. It takes connections only from agents that it expects."""
+
+    def __init__(self, host: str, secret: bytes) -> None:
+        listener = socket.create_server((host, 0))
+        super().__init__()
+        self.port: int = listener.getsockname()[1]
+        self.inbox: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
+        self.lines: dict[str, Line] = {}
+        context = tls.context(secret, server=True)
+        self._server = self._run(asyncio.start_server(self._greet, sock=listener, ssl=context))
+
+    def expect(self, name: str) -> None:
+        self.lines[name] = Line(lambda payload: self.inbox.put((name, payload)))
+
+    def send(self, name: str, payload: bytes) -> None:
+        self.loop.call_soon_threadsafe(self.lines[name].send, payload)
+
+    def forget(self, name: str) -> None:
+        self.loop.call_soon_threadsafe(self.lines.pop(name).hang_up)
+
+    def close(self) -> None:
+        self.loop.call_soon_threadsafe(self._server.close)
+        super().close()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(*_BROKEN, asyncio.CancelledError):
+            if line := self.lines.get((await reader.readline()).decode().strip()):
+                writer.write(b"+")
+                await line.run(reader, writer)
+            else:
+                writer.write(b"-")
+                await writer.drain()
+
+
+class Spoke(_End):
+    """An agent's end. `deliver` gets None, and `cause` says why, when the driver is gone."""
+
+    def __init__(
+        self,
+        address: tuple[str, int],
+        secret: bytes,
+        name: str,
+        deliver: Callable[[bytes | None], None],
+    ) -> None:
+        super().__init__()
+        self.line = Line(deliver)
+        self.own_host = ""
+        self.cause = ""
+        self._task = asyncio.run_coroutine_threadsafe(self._stay(address, secret, name), self.loop)
+        self._task.add_done_callback(lambda _: deliver(None))
+
+    def send(self, payload: bytes) -> None:
+        self.loop.call_soon_threadsafe(self.line.send, payload)
+
+    async def _stay(self, address: tuple[str, int], secret: bytes, name: str) -> None:
+        while time.monotonic() - self.line.heard_at < AGENT_PATIENCE:
+            try:
+                async with asyncio.timeout(_SILENCE):
+                    reader, writer = await asyncio.open_connection(
+                        *address, ssl=tls.context(secret, False)
+                    )
+                    self.own_host = writer.get_extra_info("sockname")[0]
+                    writer.write(f"{name}\n".encode())
+                    if await reader.readexactly(1) != b"+":
+                        self.cause = "the driver no longer expects this agent"
+                        return
+                await self.line.run(reader, writer)
+            except _BROKEN as error:
+                self.cause = f"cannot reach the driver at {address[0]}:{address[1]}: {error!r}"
+                if isinstance(error, ConnectionRefusedError):
+                    return
+                await asyncio.sleep(_BEAT)

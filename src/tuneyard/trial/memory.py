@@ -1,0 +1,67 @@
+"""A trial's memory as seen from inside: its peaks, its cap, and running out."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tuneyard.common.lazy import after_import
+from tuneyard.core.resources import GPU, MEMORY
+from tuneyard.trial.messages import Usage
+
+_GPU_EXHAUSTED = re.compile(
+    r"OutOfMemoryError|ResourceExhaustedError|RESOURCE_EXHAUSTED|CUDA[\w :]*out.of.memory"
+    r"|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED",
+    re.IGNORECASE,
+)
+
+
+def usage() -> Usage:
+    with open("/proc/self/status", "rb") as status:
+        peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
+    if (cuda := _running_cuda()) is None:
+        return Usage(peak)
+    return Usage(peak, cuda.max_memory_reserved(0), cuda.memory_reserved(0))
+
+
+def ran_out_of(error: BaseException) -> str | None:
+    """The resource whose lack caused an error, however a framework has wrapped it."""
+    seen = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        with contextlib.suppress(Exception):
+            text = f"{type(cause).__name__}: {cause}"
+            if "DefaultCPUAllocator" not in text and _GPU_EXHAUSTED.search(text):
+                return GPU
+            if isinstance(cause, MemoryError) or "DefaultCPUAllocator" in text:
+                return MEMORY
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+class Allocator:
+    """Holds PyTorch's CUDA allocator to the share, and imports and initialises nothing to do it."""
+
+    def __init__(self) -> None:
+        self._caps: Sequence[float] = ()
+        self._hooked = False
+
+    def cap(self, caps: Sequence[float]) -> None:
+        self._caps = caps
+        if cuda := _running_cuda():
+            self._apply()
+            cuda.empty_cache()  # A lower cap alone gives nothing back.
+        elif not self._hooked and any(cap < 1 for cap in caps):
+            self._hooked = True
+            after_import("torch", lambda torch: torch.cuda._lazy_call(self._apply))
+
+    def _apply(self) -> None:
+        for index, cap in enumerate(self._caps):
+            sys.modules["torch"].cuda.set_per_process_memory_fraction(float(cap), index)
+
+
+def _running_cuda() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda and cuda.is_initialized() else None

@@ -1,0 +1,68 @@
+"""Tune's automatic result keys."""
+
+import os
+import socket
+import time
+
+from tuneyard.common.nested import Metrics, number
+from tuneyard.model.trial import Progress
+
+AUTOMATIC_KEYS = frozenset(
+    {
+        *("timestamp", "checkpoint_dir_name", "should_checkpoint", "done", "training_iteration"),
+        *("trial_id", "date", "time_this_iter_s", "time_total_s", "pid", "hostname", "node_ip"),
+        *("time_since_restore", "iterations_since_restore", "config", "experiment_tag"),
+    }
+)
+_SUMS = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "episodes_total"}
+
+
+class Meter:
+    def __init__(self, trial_id: str, start: Progress, host: str = "127.0.0.1") -> None:
+        self.progress = start
+        self._start = start
+        self._trial_id = trial_id
+        self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
+        self._took = 0.0
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Leave the time since the last result out of the next one's."""
+        self._since = time.perf_counter()
+
+    def skip(self, seconds: float) -> None:
+        """Leave a wait for room out of the step's time."""
+        self._since += seconds
+
+    def stop_clock(self) -> None:
+        """End the step here. A wait for disk space that follows is not the trial's time."""
+        self._took = time.perf_counter() - self._since
+
+    def stamp(self, metrics: Metrics) -> Metrics:
+        """Count one more result, and add the automatic keys to it."""
+        took = number(metrics.get("time_this_iter_s"))
+        if took is None:
+            took = self._took
+        before = self.progress
+        totals = before.totals
+        for part, total in _SUMS.items():
+            if number(metrics.get(part)) is not None:
+                totals = {**totals, total: totals.get(total, 0) + metrics[part]}
+        now = self.progress = Progress(
+            before.step + 1, before.iteration + 1, before.seconds + took, totals
+        )
+        return {
+            **totals,
+            **metrics,
+            "timestamp": int(time.time()),
+            "checkpoint_dir_name": None,
+            "done": bool(metrics.get("done")),
+            "training_iteration": metrics.get("training_iteration", now.iteration),
+            "trial_id": self._trial_id,
+            "date": time.strftime("%Y-%m-%d_%H-%M-%S"),
+            "time_this_iter_s": took,
+            "time_total_s": now.seconds,
+            **self._place,
+            "time_since_restore": now.seconds - self._start.seconds,
+            "iterations_since_restore": now.step - self._start.step,
+        }

@@ -1,0 +1,105 @@
+"""The life of a forked process: made to look newly started, and ended as a program ends."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from tuneyard.core.lifecycle import Outcome
+from tuneyard.transport.channel import Channel
+from tuneyard.trial import messages, runner
+from tuneyard.trial.libraries import ImportWatch
+from tuneyard.trial.program import Program, log_paths
+from tuneyard.trial.session import Dismissed, Session, outlast_term
+
+_FILE = io.IOBase.__base__
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+def main(connection: socket.socket, program: Program, imports: ImportWatch) -> NoReturn:
+    status = 1
+    try:
+        channel = Channel(connection, messages.to_trial)
+        session, main = _take_role(channel, program, imports)
+        _freshen(program, session.assignment)
+        imports.start()
+        Session.current = session
+        ended = runner.run(session, main)
+        # A child that the trainable forked comes through here too, if it falls off the end.
+        if os.getpid() == session.pid:
+            session.send(ended)
+        status = int(ended.outcome is Outcome.RAISED)
+        _wind_down()
+    except Dismissed:  # A worker, while it waited for the others to start.
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _take_role(
+    channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
+) -> tuple[Session, Callable[[], None]]:
+    rest = channel.receive(wait=True)
+    if not (rest and isinstance(assignment := rest.pop(0), messages.Assignment)):
+        os._exit(1)  # The agent has gone.
+    start = channel, program, imports, assignment, rest
+    match assignment.role:
+        case messages.AsWorker():
+            from tuneyard.trial.worker import Member
+
+            return (member := Member(*start)), member.work
+        case messages.AsService():
+            from tuneyard.trial.service_server import Server
+
+            return (server := Server(*start)), server.serve
+    session = Session(*start)
+    return session, functools.partial(runner.run_trainable, session)
+
+
+def _freshen(program: Program, assignment: messages.Assignment) -> None:
+    for target, path in enumerate(log_paths(program, assignment), start=1):
+        if os.path.dirname(path) != assignment.folder:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, target)
+        os.close(log)
+    if program.start_in_trial_folder:
+        os.chdir(assignment.folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Slurm sends TERM to every process of a job. The driver or the agent acts on it for all.
+    signal.signal(signal.SIGTERM, outlast_term if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
+    faulthandler.enable()
+    # Python reseeds `random` on a fork. These two would give every trial the same numbers.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _wind_down() -> None:
+    """Do what a program relies on at exit, without the cost of tearing down every module."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # The template froze its objects, so these are only the trial's own.
+    files = [found for found in gc.get_objects() if _FILE in type(found).__mro__]
+    for file in [*files, sys.stdout, sys.stderr]:
+        with contextlib.suppress(Exception):
+            file.flush()
+    # A compressed file writes its ending on close, into a plain file that must still be open.
+    for file in sorted(files, key=lambda file: type(file).__module__ == "_io"):
+        with contextlib.suppress(Exception):
+            file.close()
+    _flush_c_streams(None)

@@ -1,0 +1,18 @@
+"""Resources as `run_workers` and `service` take them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tuneyard.common.placement import as_placement, as_request
+from tuneyard.core.resources import Request
+from tuneyard.trial.messages import Demand
+
+
+def as_demand(resources: Any) -> Demand:
+    """Unlike a trial, a worker or a service may reserve nothing."""
+    if isinstance(resources, Mapping) and not any(resources.values()):
+        return Demand(Request(), [])
+    placement = as_placement(resources)
+    if placement.auto:
+        raise ValueError('Only a trial\'s own share can be "auto". Give an amount.')
+    return Demand(as_request(placement), placement.bundles)

@@ -1,0 +1,204 @@
+"""A trial's side of its workers: it gathers their reports, and passes them on as its own."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common.errors import check_count
+from tuneyard.model.checkpoint import STAGING_PREFIX
+from tuneyard.model.trial import Failure
+from tuneyard.trial.messages import (
+    Answer,
+    Disband,
+    GoOn,
+    Mail,
+    Remark,
+    StagePart,
+    WorkerGone,
+    WorkerReady,
+    WorkerReported,
+    WorkersWanted,
+)
+from tuneyard.trial.program import read_payload, write_payload
+from tuneyard.trial.resources import as_demand
+from tuneyard.trial.session import Session, SizedWriter
+
+MAX_WORKERS = 1024
+FUNCTION_FILE = "function"
+_SLOW_BARRIER = 30.0
+_PEER_LOST = re.compile(r"by (remote )?peer|Broken pipe|remote process exited|DistNetworkError")
+
+Resources = Mapping[str, Any]
+
+
+def run_workers(
+    fn: Callable[..., Any],
+    num_workers: int | None = None,
+    resources: Resources | Sequence[Resources] | None = None,
+    args: Sequence[Any] = (),
+) -> list[Any]:
+    """Run `fn(*args)` in workers that start together, and return their results by rank.
+
+    `resources` is each worker's request, by default one CPU, or a list of requests by rank. The
+    trial lends its own CPUs meanwhile. If a worker fails, the others end and its error is raised.
+    """
+    session = Session.current
+    if session is None or session.assignment.role is not None:
+        raise RuntimeError("run_workers() works in a trial only: call it from the trainable.")
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {fn!r}.")
+    if not isinstance(args, list | tuple):
+        raise TypeError(f"args must be a tuple: write args=({type(args).__name__},).")
+    demands = [as_demand(each) for each in _by_rank(num_workers, resources)]
+    with session.turn("run_workers()"):
+        folder = tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=session.assignment.folder)
+        try:
+            write_payload((fn, args), "the workers' function", Path(folder, FUNCTION_FILE))
+            _Crew(session, len(demands)).run(WorkersWanted(demands, folder))
+            files = (os.path.join(folder, str(rank)) for rank in range(len(demands)))
+            return [read_payload(file) if os.path.exists(file) else None for file in files]
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _by_rank(count: int | None, resources: Any) -> Sequence[Resources]:
+    listed = isinstance(resources, list | tuple)
+    if count is None:
+        count = len(resources) if listed else 1
+    check_count("num_workers", count, 1)
+    if count > MAX_WORKERS:
+        raise ValueError(f"num_workers is {count}, and a trial can have at most {MAX_WORKERS}.")
+    if listed and len(resources) != count:
+        raise ValueError(f"resources lists {len(resources)} requests for {count} workers.")
+    return list(resources) if listed else [{"cpu": 1} if resources is None else resources] * count
+
+
+class _WorkerFailedError(Exception):
+    pass
+
+
+class _Crew:
+    """The n-th reports of all ranks belong together. Rank 0 waits for others only to save."""
+
+    def __init__(self, session: Session, size: int) -> None:
+        self._session = session
+        self._asked = time.perf_counter()
+        self._alive = set(range(size))
+        self._ready: dict[int, WorkerReady] = {}
+        self._counts = [0] * size
+        self._waiting: dict[int, WorkerReported] = {}
+        self._failures: dict[int, Failure] = {}
+        self._staging: set[int] = set()
+        self._wanted: list[bool] = []
+        """For each of rank 0's reports, whether a checkpoint was wanted after it."""
+
+    def run(self, request: WorkersWanted) -> None:
+        session = self._session
+        session.mail.clear()
+        session.has_workers = True
+        session.send(request)
+        try:
+            with contextlib.suppress(_WorkerFailedError):
+                while self._alive:
+                    self._hear()
+                    self._answer()
+        finally:
+            if session.has_workers and not session.dismissed:
+                session.ask(Disband())
+            session.has_workers = False
+        for mail in session.mail:
+            if isinstance(mail.body, WorkerGone) and mail.body.failure:
+                self._failures[mail.rank] = mail.body.failure
+        if self._failures:
+            raise self._likeliest_cause()
+
+    def _likeliest_cause(self) -> Exception:
+        """The peers of a worker that fails lose their connections, and may exit first."""
+        failures = self._failures
+        first, *others = sorted(
+            failures, key=lambda rank: bool(_PEER_LOST.search(failures[rank].summary))
+        )
+        error = failures[first].exception()
+        error.__notes__.insert(0, f"The worker of rank {first} failed.")
+        error.__notes__ += [f"So did rank {rank}: {failures[rank].summary}" for rank in others[:8]]
+        return error
+
+    def _hear(self) -> None:
+        match self._session.next_mail():
+            case Answer(failure=failure) if failure:
+                self._session.has_workers = False
+                raise failure.exception()
+            case Mail(rank, WorkerGone(failure)) if failure:
+                self._failures[rank] = failure
+                raise _WorkerFailedError
+            case Mail(rank, WorkerGone()):
+                self._alive.remove(rank)
+            case Mail(rank, WorkerReady() as ready):
+                self._ready[rank] = ready
+                if len(self._ready) == len(self._counts):
+                    self._session.meter.skip(time.perf_counter() - self._asked)
+                    for each in self._ready:
+                        self._session.send(Mail(each, self._ready[0]))
+            case Mail(rank, WorkerReported() as report):
+                self._counts[rank] += 1
+                self._waiting[rank] = report
+                self._session.can_resume |= report.can_resume
+            case Mail(rank, StagePart()):
+                self._staging.remove(rank)
+
+    def _answer(self) -> None:
+        session, lead = self._session, self._waiting.get(0)
+        behind = [rank for rank in self._alive if self._counts[rank] < self._counts[0]]
+        if lead and (lead.size is None or not behind):
+            self._report(lead)
+        elif lead and not session.has_mail_within(_SLOW_BARRIER):
+            session.send(
+                Remark(
+                    f"has waited {_SLOW_BARRIER:g} s for ranks {behind} to report. When rank 0 "
+                    "reports checkpoints, every rank must call report() as often as it does."
+                )
+            )
+        for rank, report in list(self._waiting.items()):
+            number = self._counts[rank]
+            if number <= len(self._wanted) or 0 not in self._alive:
+                if report.size is not None:
+                    raise RuntimeError(
+                        f"The worker of rank {rank} reported a checkpoint, and rank 0 had none "
+                        "with the same report. Have rank 0 report one too, if only an empty folder."
+                    )
+                del self._waiting[rank]
+                wanted = number <= len(self._wanted) and self._wanted[number - 1]
+                session.send(Mail(rank, GoOn(session.checkpoint, wanted)))
+
+    def _report(self, lead: WorkerReported) -> None:
+        sizes = {
+            rank: r.size
+            for rank, r in self._waiting.items()
+            if r.size is not None and self._counts[rank] == self._counts[0]
+        }
+        writer = SizedWriter(sum(sizes.values()), functools.partial(self._gather, list(sizes)))
+        self._session.report(lead.metrics, None if lead.size is None else writer)
+        self._wanted.append(self._session.checkpoint_wanted())
+        for rank in sizes if lead.size is not None else ():
+            self._waiting[rank] = WorkerReported(None, None, False)
+
+    def _gather(self, ranks: list[int], folder: Path) -> bool:
+        """Have all write their parts at once, and join them. In a clash the lower rank wins."""
+        parts = {rank: folder / f"{STAGING_PREFIX}{rank}" for rank in sorted(ranks, reverse=True)}
+        self._staging = set(parts)
+        for rank, part in parts.items():
+            part.mkdir()
+            self._session.send(Mail(rank, StagePart(str(part))))
+        while self._staging:
+            self._hear()
+        for part in parts.values():
+            shutil.copytree(part, folder, copy_function=os.replace, dirs_exist_ok=True)
+            shutil.rmtree(part)
+        return True

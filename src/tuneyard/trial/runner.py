@@ -1,0 +1,146 @@
+"""Running a trainable of any form, and telling how it ended."""
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tuneyard.common.nested import DEFAULT_METRIC, Config
+from tuneyard.common.plain import plain
+from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.resources import GPU
+from tuneyard.model.trial import Failure
+from tuneyard.trial import trainable as classes
+from tuneyard.trial.memory import ran_out_of
+from tuneyard.trial.messages import Ended
+from tuneyard.trial.program import read_payload
+from tuneyard.trial.session import Session
+
+_MAX_PICKLED_ERROR = 100_000
+_MAX_DETAILS = 100_000
+
+
+def run(session: Session, main: Callable[[], None]) -> Ended:
+    outcome, failure, lacked = Outcome.RETURNED, None, None
+    try:
+        main()
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code not in (0, None):
+            lacked = ran_out_of(error)
+            if lacked == GPU and session.is_capped() and not session.assignment.measured:
+                error.add_note(
+                    'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'
+                )
+            outcome, failure = Outcome.RAISED, describe(error, session.program.launch_folder)
+    if outcome is Outcome.RETURNED and session.dismissed:
+        outcome = Outcome.DISMISSED
+    elif outcome is Outcome.RETURNED and session.was_terminated():
+        outcome, failure = Outcome.DIED, Failure("The trial was sent SIGTERM, and ended early.")
+    return Ended(outcome, failure, session.usage(), lacked, session.was_terminated())
+
+
+def run_trainable(session: Session) -> None:
+    trainable = read_payload(session.program.payload)
+    config = pickle.loads(session.assignment.config)
+    if isinstance(trainable, type):
+        _run_class(session, trainable, config)
+    else:
+        _run_function(session, trainable, config)
+
+
+def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
+    session.meter.restart_clock()
+    returned = function(config)
+    if inspect.iscoroutine(returned):
+        import asyncio
+
+        returned = asyncio.run(returned)
+    if inspect.isasyncgen(returned):
+        raise TypeError("An async trainable cannot yield its results: call tune.report().")
+    if inspect.isgenerator(returned):
+        with contextlib.closing(returned):
+            while True:
+                try:
+                    yielded = next(returned)
+                except StopIteration as end:
+                    returned = end.value
+                    break
+                if yielded is not None:
+                    session.report(_as_metrics(yielded))
+    if returned is not None and not session.dismissed and os.getpid() == session.pid:
+        session.report(_as_metrics(returned), last=not session.was_terminated())
+
+
+def _run_class(session: Session, kind: type[classes.Trainable], config: Config) -> None:
+    trainable = kind(config)
+    trainable._meter = session.meter
+    try:
+        if session.checkpoint:
+            classes.read_checkpoint(trainable, Path(session.checkpoint))
+        if classes.can_save(kind):
+            session.can_resume = classes.can_load(kind)
+            session.saver = functools.partial(classes.write_checkpoint, trainable)
+        frequency = session.program.checkpoint_frequency
+        session.meter.restart_clock()
+        while True:
+            metrics = trainable.step()
+            due = bool(frequency) and (trainable.iteration + 1) % frequency == 0
+            asked = isinstance(metrics, Mapping) and bool(metrics.get("should_checkpoint"))
+            session.report(metrics, session.saver if due or asked else None)
+    finally:
+        trainable.cleanup()
+
+
+def _as_metrics(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(score := plain(value), int | float):
+        return {DEFAULT_METRIC: score}
+    raise TypeError(
+        f"A trainable may return or yield a dict of metrics or a number, not "
+        f"{type(value).__name__}. Save other things in a checkpoint."
+    )
+
+
+def describe(error: BaseException, launch_folder: str) -> Failure:
+    if isinstance(error, OSError) and (found := _in_launch_folder(error, launch_folder)):
+        error.add_note(
+            f"{found!r} is in the launch directory, {launch_folder}, but a trial starts in its "
+            "own folder. Use an absolute path, or TuneConfig(chdir_to_trial_dir=False)."
+        )
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    details = "".join(traceback.format_exception(type(error), error, frames))
+    with contextlib.suppress(OSError, ValueError):
+        print(details, file=sys.stderr)
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    words = " ".join(line.strip() for line in traceback.format_exception_only(error))
+    summary = words.partition(" Traceback (most recent call last)")[0]
+    return Failure(
+        plain(summary[:1000]),
+        plain(details[-_MAX_DETAILS:]),
+        pickled if pickled and len(pickled) < _MAX_PICKLED_ERROR else None,
+    )
+
+
+def _in_launch_folder(error: OSError, launch_folder: str) -> str | None:
+    """A relative path that the error names, which is missing here but there."""
+    # Many libraries put the name only in their message.
+    named = [error.filename] if error.filename else re.findall(r"[^\s'\"`:,()]+", str(error)[:500])
+    for name in named:
+        missing = isinstance(name, str | os.PathLike) and not os.path.lexists(name)
+        if missing and os.path.lexists(os.path.join(launch_folder, name)):
+            return str(name)
+    return None

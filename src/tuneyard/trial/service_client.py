@@ -1,0 +1,226 @@
+"""Getting a service by name, and calling it."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from tuneyard.common.errors import ServiceError, did_you_mean
+from tuneyard.model.checkpoint import STAGING_PREFIX
+from tuneyard.transport import wire
+from tuneyard.trial.messages import Address, Answer, AsService, ServiceWanted
+from tuneyard.trial.program import write_payload
+from tuneyard.trial.resources import as_demand
+from tuneyard.trial.session import Session
+
+_MAX_NAME = 100
+_PATIENCE = 90.0
+
+_found: dict[tuple[str, str], Answer] = {}
+
+
+class Directory(Protocol):
+    """Whoever knows the services, as this process can reach them."""
+
+    @property
+    def folder(self) -> str:
+        """Where a new service's class and arguments can be left."""
+
+    def ask(self, wanted: ServiceWanted) -> Answer: ...
+
+
+class _ThroughAgent:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.folder = session.assignment.folder
+
+    def ask(self, wanted: ServiceWanted) -> Answer:
+        began, key = time.perf_counter(), (wanted.name, wanted.scope)
+        if isinstance(self._session.assignment.role, AsService):
+            # It could come to wait for the very trials, or the callback, that wait for it.
+            raise ServiceError(f"A service cannot look for {wanted.name!r}. Pass it a live handle.")
+        if self._session.dismissed:  # Its clean-up can still use those that it knows.
+            if key not in _found or wanted.instance:
+                raise ServiceError(f"A trial that is ending cannot look for {wanted.name!r}.")
+            return _found[key]
+        with self._session.turn("service()"):
+            answer = self._session.ask(wanted)
+        if answer.address:
+            _found[key] = answer
+        self._session.meter.skip(time.perf_counter() - began)
+        return answer
+
+
+in_driver: Callable[[], Directory] | None = None
+"""The layer above puts the driver's directory here."""
+
+
+def find_service(
+    directory: Directory,
+    cls: type,
+    name: str,
+    resources: Mapping[str, Any] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    scope: str,
+) -> "ServiceHandle":
+    if not isinstance(cls, type):
+        raise TypeError(f"A service is made from a class, not from {cls!r}.")
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME):
+        raise ValueError(
+            f"A service's name is text of 1 to {_MAX_NAME} characters, not {name!r:.120}."
+        )
+    if scope not in ("experiment", "trial"):
+        raise ValueError(f'scope must be "experiment" or "trial", not {scope!r}.')
+    if not isinstance(args, list | tuple):
+        raise TypeError(f"args must be a tuple: write args=({type(args).__name__},).")
+    kind = f"{cls.__module__}.{cls.__qualname__}"
+    wanted = ServiceWanted(name, scope, kind, as_demand(resources or {}))
+    if (answer := directory.ask(wanted)) == Answer():
+        payload = Path(directory.folder, f"{STAGING_PREFIX}{os.urandom(6).hex()}")
+        try:
+            write_payload((cls, args, dict(kwargs or {})), f"the service {name!r}", payload)
+            answer = directory.ask(replace(wanted, payload=str(payload)))
+        finally:
+            payload.unlink(missing_ok=True)
+    methods = [name for name in dir(cls) if name[0] != "_" and callable(getattr(cls, name))]
+    return ServiceHandle(name, scope, methods, _address(answer))
+
+
+def own_directory() -> Directory | None:
+    """None in a process that is neither a trial's, a worker's nor a service's."""
+    return _ThroughAgent(Session.current) if Session.current else None
+
+
+class ServiceHandle:
+    """Has the public methods of a service's class. It can be pickled, and used from any thread."""
+
+    def __init__(self, name: str, scope: str, methods: list[str], address: Address) -> None:
+        self._name, self._scope, self._methods, self._address = name, scope, methods, address
+        self._lines: dict[int, _Line] = {}
+
+    def __getattr__(self, method: str) -> "Method":
+        if method.startswith("_"):
+            raise AttributeError(method)
+        if method not in self._methods:
+            hint = did_you_mean(method, self._methods)
+            raise AttributeError(f"The service {self._name!r} has no method {method!r}.{hint}")
+        return Method(self, method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ServiceHandle, (self._name, self._scope, self._methods, self._address)
+
+    def __repr__(self) -> str:
+        return f"<service {self._name!r}>"
+
+    def _own_line(self) -> "_Line":
+        """A forked child must not share its parent's."""
+        if (line := self._lines.get(os.getpid())) is None:
+            line = self._lines.setdefault(
+                os.getpid(), _Line(self._name, self._scope, self._address)
+            )
+        return line
+
+
+class Method:
+    def __init__(self, handle: ServiceHandle, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        line = self._handle._own_line()
+        call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
+        return line.submit(call).result() if line.pending else line.call(call)
+
+    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call without waiting. A handle's calls run in the order in which they were made."""
+        call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
+        return self._handle._own_line().submit(call.copy())
+
+
+class _Line:
+    """One process's connection to one service."""
+
+    def __init__(self, name: str, scope: str, address: Address) -> None:
+        self._name, self._scope, self._address = name, scope, address
+        self._lock = threading.Lock()
+        self._connection: socket.socket | None = None
+        self._sender = ThreadPoolExecutor(1, "tuneyard-service")
+        self.pending: set[Future[Any]] = set()
+
+    def submit(self, call: wire.Parcel) -> Future[Any]:
+        future = self._sender.submit(self.call, call)
+        self.pending.add(future)
+        future.add_done_callback(self.pending.discard)
+        return future
+
+    def call(self, call: wire.Parcel) -> Any:
+        with self._lock:
+            try:
+                self._send(call)
+                assert self._connection
+                reply = wire.receive(self._connection)
+            except BaseException as error:
+                # Its reply, should one still come, must not be taken for the next call's.
+                self._hang_up()
+                if isinstance(error, OSError):
+                    raise ServiceError(
+                        f"The service {self._name!r} ended before it answered. Its log may say why."
+                    ) from error
+                raise
+        result, failure = reply.unpack()
+        if failure:
+            raise failure.exception()
+        return result
+
+    def __del__(self) -> None:
+        self._hang_up()
+
+    def _send(self, call: wire.Parcel) -> None:
+        if self._connection and wire.has_ended(self._connection):
+            self._hang_up()
+        if self._connection is None:
+            self._connection = self._connect()
+        wire.send(self._connection, call)
+
+    def _connect(self) -> socket.socket:
+        role = Session.current.assignment.role if Session.current else None
+        if isinstance(role, AsService) and role.instance == self._address.instance:
+            raise ServiceError(
+                f"The service {self._name!r} would wait for itself. Call self instead."
+            )
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            address = self._address
+            here = Session.current.assignment.node if Session.current else None
+            with contextlib.suppress(OSError):
+                if address.remote and address.node != here:
+                    return wire.connect_remotely(address.remote)
+                return wire.connect(address.socket)
+            directory = own_directory() or (in_driver() if in_driver else None)
+            if directory is None or (Session.current and Session.current.pid != os.getpid()):
+                raise ServiceError(f"The service {self._name!r} is not running.")
+            wanted = ServiceWanted(self._name, self._scope, instance=self._address.instance)
+            before, self._address = self._address, _address(directory.ask(wanted))
+            if self._address == before:  # The driver may be about to hear of its death.
+                if time.monotonic() > deadline:
+                    raise ServiceError(f"The service {self._name!r} cannot be reached from here.")
+                time.sleep(0.01)
+
+    def _hang_up(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+
+def _address(answer: Answer) -> Address:
+    if answer.failure:
+        raise answer.failure.exception()
+    assert answer.address
+    return answer.address

@@ -1,0 +1,125 @@
+"""A service's process. Threads carry the calls, and the main thread runs them one at a time."""
+
+import contextlib
+import os
+import queue
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from tuneyard.transport import wire
+from tuneyard.trial import runner
+from tuneyard.trial.messages import Address, AsService, Remark, Serving
+from tuneyard.trial.program import read_payload
+from tuneyard.trial.session import Dismissed, Session, Source
+from tuneyard.trial.trainable import read_checkpoint, write_state
+
+SPEC_FILE = "service.pkl"
+CHECKPOINT = "checkpoint"
+
+_SAVE_INTERVAL = 1.0
+_SAVING_SHARE = 0.05
+_TICK = 0.05
+
+_Call = tuple[wire.Parcel, "queue.SimpleQueue[wire.Parcel]"]
+
+
+class Server(Session):
+    def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
+        raise RuntimeError("A service cannot report. Return the values to a trial that calls it.")
+
+    def serve(self) -> None:
+        role = self.assignment.role
+        assert isinstance(role, AsService)
+        kind, args, kwargs = read_payload(os.path.join(self.assignment.folder, SPEC_FILE))
+        self._instance = kind(*args, **kwargs)
+        self._saves = all(hasattr(kind, name) for name in ("save_checkpoint", "load_checkpoint"))
+        self._store = Path(self.assignment.folder, CHECKPOINT)
+        self._unsaved, self._save_due = False, time.monotonic() + _SAVE_INTERVAL
+        if self._saves and self._store.exists():
+            read_checkpoint(self._instance, self._store)
+        self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{role.socket}")
+        listener.listen(socket.SOMAXCONN)
+        listeners, remote = [listener], None
+        if self.program.secret:
+            listeners.append(socket.create_server((self.assignment.host, 0)))
+            remote = listeners[-1].getsockname()
+        for each in listeners:
+            threading.Thread(target=self._accept, args=(each,), daemon=True).start()
+        address = Address(role.instance, role.socket, self.assignment.node, remote)
+        self.send(Serving(address, self._saves))
+        try:
+            self._take_calls()
+        except Dismissed:
+            self._save()
+            raise
+
+    def _take_calls(self) -> None:
+        look_due = 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                parcel, replies = self._calls.get(timeout=_TICK)
+                self._unsaved = self._saves
+                replies.put(self._run(parcel))
+            if (now := time.monotonic()) >= look_due:
+                look_due = now + _TICK
+                self.heed()
+                if now >= self._save_due:
+                    self._save()
+
+    def _run(self, call: wire.Parcel) -> wire.Parcel:
+        try:
+            method, args, kwargs = call.unpack()
+            result = getattr(self._instance, method)(*args, **kwargs)
+            # The next call may change it while it is still on its way.
+            return wire.pack((result, None), f"the result of {method}()").copy()
+        except Exception as error:
+            return wire.pack((None, runner.describe(error, self.program.launch_folder)), "an error")
+
+    def _save(self) -> None:
+        """Write a new folder, and then turn the link to it, so that there is always a whole one."""
+        if not self._unsaved:
+            return
+        began, store = time.monotonic(), self._store
+        folder = store.with_name(f".{CHECKPOINT}-{os.urandom(4).hex()}")
+        try:
+            folder.mkdir()
+            write_state(self._instance, folder)
+        except Exception as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            self.send(Remark(f"could not save: {runner.describe(error, '').summary}"))
+            self._save_due = time.monotonic() + _SAVE_INTERVAL
+            return
+        link = folder.with_suffix(".link")
+        link.symlink_to(folder.name)
+        link.replace(store)
+        for old in set(store.parent.glob(f".{CHECKPOINT}-*")) - {folder}:
+            shutil.rmtree(old, ignore_errors=True)
+        took = time.monotonic() - began
+        self._unsaved, self._save_due = False, began + max(_SAVE_INTERVAL, took / _SAVING_SHARE)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # Out of descriptors, until a caller leaves.
+                time.sleep(_TICK)
+            else:
+                threading.Thread(target=self._carry, args=(connection,), daemon=True).start()
+
+    def _carry(self, connection: socket.socket) -> None:
+        replies: queue.SimpleQueue[wire.Parcel] = queue.SimpleQueue()
+        local = connection.family == socket.AF_UNIX
+        with (
+            contextlib.suppress(OSError),
+            connection if local else wire.secure(connection, True) as line,
+        ):
+            allowed = not local or wire.is_same_user(line)
+            while allowed:
+                self._calls.put((wire.receive(line), replies))
+                wire.send(line, replies.get())

@@ -1,0 +1,282 @@
+"""A trial's side of the conversation with its agent."""
+
+import contextlib
+import errno
+import os
+import select
+import shutil
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuneyard.common.nested import Metrics
+from tuneyard.common.plain import LimitError, plain
+from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
+from tuneyard.transport.channel import Channel
+from tuneyard.trial import memory
+from tuneyard.trial.libraries import ImportWatch
+from tuneyard.trial.messages import (
+    Answer,
+    Assignment,
+    CheckpointWanted,
+    DiskFull,
+    DiskGranted,
+    DiskWanted,
+    GoOn,
+    Leave,
+    Mail,
+    Message,
+    Report,
+    SaveNow,
+    Staged,
+    TakeShare,
+    ToTrial,
+    Usage,
+)
+from tuneyard.trial.meter import Meter
+from tuneyard.trial.program import Program
+
+Writer = Callable[[Path], bool]
+"""Puts a checkpoint into a folder, and says whether there was anything to put."""
+
+
+class SizedWriter(NamedTuple):
+    size: int
+    write: Writer
+
+
+Source = Checkpoint | Writer | SizedWriter
+
+
+class Dismissed(SystemExit):
+    """Unwinds a trial that has been stopped or paused, running its `finally` blocks."""
+
+
+class Session:
+    current: "Session | None" = None
+
+    def __init__(
+        self,
+        channel: Channel[ToTrial],
+        program: Program,
+        imports: ImportWatch,
+        assignment: Assignment,
+        early: list[ToTrial],
+    ) -> None:
+        self.program = program
+        self.pid = os.getpid()
+        self.dismissed = False
+        self.can_resume = False
+        self.saver: Writer | None = None
+        """Set by a trainable that can checkpoint whenever it is asked."""
+        self._channel = channel
+        self._imports = imports
+        self._allocator = memory.Allocator()
+        self._inbox: deque[ToTrial] = deque()
+        self._turn = threading.RLock()
+        self._checkpoint_wanted = False
+        self.mail: deque[Mail] = deque()
+        self.has_workers = False
+        self._sort_mail(early)
+        self.assignment = assignment
+        self.checkpoint = assignment.checkpoint
+        self.meter = Meter(assignment.trial_id, assignment.progress, assignment.host)
+        self._take(assignment.share)
+        # Python writes the number of each handled signal here, whoever's the handler is.
+        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._terminated = False
+
+    def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
+        """Send a result and return once it is safe, unless the trial is told to leave."""
+        with self.turn("report()"):
+            result = checked(metrics)
+            self.meter.stop_clock()
+            staged = self._stage(source) if source else None
+            result = self.meter.stamp(result)
+            if staged:
+                result["should_checkpoint"] = True
+            self._send_report(result, staged, last)
+            if not last:
+                self._await_answer()
+                self.meter.restart_clock()
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Add a checkpoint to the result that was reported last."""
+        with self.turn("report()"):
+            self._send_report(None, self._stage(checkpoint))
+            self._await_answer()
+
+    def ask(self, request: Message) -> Answer:
+        """Make a request, and wait for as long as it takes. Call inside `turn`."""
+        self.send(request)
+        answer = self._await_answer()
+        assert isinstance(answer, Answer)
+        return answer
+
+    def next_mail(self) -> Mail | Answer:
+        """Wait for word from the trial's workers, or from a worker's trial."""
+        while not (self.mail or self._inbox):
+            self._sort_mail(self._channel.receive(wait=True))
+        message = self._await_answer() if self._inbox else self.mail.popleft()
+        assert isinstance(message, Mail | Answer)
+        return message
+
+    def has_mail_within(self, seconds: float) -> bool:
+        return bool(self.mail or select.select([self._channel.socket], [], [], seconds)[0])
+
+    def heed(self) -> None:
+        """Leave, if that has been asked."""
+        with self._turn:
+            self._sort_mail(self._channel.receive())
+            if self._inbox:
+                self._await_answer()
+
+    @contextlib.contextmanager
+    def turn(self, call: str) -> Iterator[None]:
+        """The right to speak to the agent, which one thread has at a time."""
+        if os.getpid() != self.pid:
+            raise RuntimeError(
+                f"{call} was called in a child of the trial's process. Call it in the trainable "
+                "itself, and pass values between the two."
+            )
+        if self.dismissed:
+            # The trainable swallowed the exception, and would otherwise train on unheard.
+            self._exit_now()
+        while not self._turn.acquire(timeout=0.1):
+            if self.has_workers:
+                raise RuntimeError(f"{call} cannot be called while another thread runs workers.")
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    def usage(self) -> Usage | None:
+        return memory.usage() if self.assignment.measured or self.share.gpus else None
+
+    def is_capped(self) -> bool:
+        return any(cap < 1 for cap in self.share.caps)
+
+    def was_terminated(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
+        return self._terminated and signal.getsignal(signal.SIGTERM) is not outlast_term
+
+    def checkpoint_wanted(self) -> bool:
+        if os.getpid() == self.pid and self._turn.acquire(blocking=False):
+            try:
+                self._sort_mail(self._channel.receive())
+            finally:
+                self._turn.release()
+        return self._checkpoint_wanted
+
+    def send(self, message: Message) -> None:
+        # One look at the imports early, for long trials, and one at the end, for late imports.
+        worth_a_look = not isinstance(message, Report) or (
+            message.progress.step == self.assignment.progress.step + 1
+        )
+        news = self._imports.news() if worth_a_look else None
+        self._channel.send(*([news, message] if news else [message]))
+
+    def _send_report(
+        self, result: Metrics | None, staged: Staged | None, last: bool = False
+    ) -> None:
+        abilities = bool(self.saver) and not self.has_workers, self.can_resume
+        self.send(Report(self.meter.progress, result, staged, self.usage(), *abilities, last))
+
+    def _await_answer(self) -> ToTrial:
+        while True:
+            match message := self._next_message():
+                case GoOn():
+                    self.checkpoint = message.checkpoint or self.checkpoint
+                    return message
+                case DiskGranted() | Answer():
+                    return message
+                case SaveNow():
+                    staged = self._stage(self.saver) if self.saver else None
+                    self.saver = self.saver if staged else None
+                    self._send_report(None, staged)
+                case TakeShare():
+                    self._take(message)
+                    self._send_report(None, None)
+                case Leave():
+                    self.dismissed = True
+                    raise Dismissed(0)
+
+    def _take(self, share: TakeShare) -> None:
+        self.share = share
+        self._allocator.cap(share.caps)
+
+    def _stage(self, source: Source) -> Staged | None:
+        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
+        folder = Path(self.assignment.folder, name)
+        known = None
+        if isinstance(source, SizedWriter):
+            known, source = source
+        if self.program.asks_for_disk:
+            known = (
+                size_to_stage(source, folder.parent) if isinstance(source, Checkpoint) else known
+            )
+            self._channel.send(DiskWanted(known))
+            self._await_answer()
+        try:
+            folder.mkdir()
+            if isinstance(source, Checkpoint):
+                stage(source, folder, folder.parent)
+            if isinstance(source, Checkpoint) or source(folder):
+                return Staged(name, folder_size(folder))
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                # Not this trial's failure: the driver ends the run, and a restore takes it up.
+                self._channel.send(DiskFull(f"{self.assignment.trial_name}: {error}"))
+                self._await_answer()
+            raise
+        shutil.rmtree(folder)
+        return None
+
+    def _next_message(self) -> ToTrial:
+        while not self._inbox:
+            self._sort_mail(self._channel.receive(wait=True))
+        return self._inbox.popleft()
+
+    def _sort_mail(self, messages: list[ToTrial]) -> None:
+        for message in messages:
+            if isinstance(message, CheckpointWanted):
+                self._checkpoint_wanted = True
+            elif isinstance(message, Mail):
+                self.mail.append(message)
+            else:
+                self._inbox.append(message)
+            if isinstance(message, GoOn):
+                self._checkpoint_wanted = message.checkpoint_wanted
+        if self._channel.ended and not self._inbox:
+            self._exit_now()
+
+    def _exit_now(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+
+def outlast_term(number: int, frame: object) -> None:
+    """Not SIG_IGN, which children would inherit, so that nothing could terminate them."""
+    if Session.current and os.getpid() != Session.current.pid:
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+
+def checked(metrics: Any) -> Metrics:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(
+            f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'
+        )
+    try:
+        converted: Metrics = plain(metrics)
+    except LimitError as error:
+        raise ValueError(
+            f"The report is too large: {error}. Put bulky data in a checkpoint, or in a file in "
+            "the trial's folder."
+        ) from None
+    return converted

@@ -1,0 +1,58 @@
+"""A worker's side: it reports to its trial, which speaks for all of them."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+from tuneyard.model.checkpoint import Checkpoint, size_to_stage, stage
+from tuneyard.trial.messages import AsWorker, GoOn, Mail, StagePart, WorkerReady, WorkerReported
+from tuneyard.trial.program import read_payload, write_payload
+from tuneyard.trial.run_workers import FUNCTION_FILE
+from tuneyard.trial.session import Session, Source, checked
+
+
+class Member(Session):
+    def __init__(self, *start: Any) -> None:
+        super().__init__(*start)
+        role = self.assignment.role
+        assert isinstance(role, AsWorker)
+        self._role = role
+        # Rank 0's port stays taken until the last moment.
+        with socket.socket() as placeholder:
+            placeholder.bind((self.assignment.host, 0))
+            self.send(Mail(role.rank, WorkerReady(*placeholder.getsockname())))
+            master: WorkerReady = self._next_body()
+        os.environ.update(
+            RANK=str(role.rank),
+            WORLD_SIZE=str(role.world_size),
+            LOCAL_RANK=str(role.local_rank),
+            LOCAL_WORLD_SIZE=str(role.local_world_size),
+            MASTER_ADDR=master.host,
+            MASTER_PORT=str(master.port),
+        )
+
+    def work(self) -> None:
+        fn, args = read_payload(os.path.join(self._role.folder, FUNCTION_FILE))
+        result, rank = fn(*args), self._role.rank
+        if os.getpid() == self.pid:
+            write_payload(result, f"the result of rank {rank}", Path(self._role.folder, str(rank)))
+
+    def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
+        assert isinstance(source, Checkpoint | None)
+        rank, own = self._role.rank, Path(self.assignment.folder)
+        with self.turn("report()"):
+            size = size_to_stage(source, own) if source else None
+            result = checked(metrics) if rank == 0 else None
+            self.send(Mail(rank, WorkerReported(result, size, self.can_resume)))
+            while isinstance(order := self._next_body(), StagePart):
+                assert source
+                stage(source, Path(order.folder), own)
+                self.send(Mail(rank, order))
+            assert isinstance(order, GoOn)
+            self.checkpoint, self._checkpoint_wanted = order.checkpoint, order.checkpoint_wanted
+
+    def _next_body(self) -> Any:
+        mail = self.next_mail()
+        assert isinstance(mail, Mail)
+        return mail.body
