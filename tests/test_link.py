@@ -6,12 +6,12 @@ import ssl
 import pytest
 
 from tuneyard.transport import tls
-from tuneyard.transport.link import Hub, Spoke
+from tuneyard.transport.link import LinkClient, LinkServer
 
 
 @pytest.fixture
 def hub():
-    made = Hub("127.0.0.1", tls.own_secret())
+    made = LinkServer("127.0.0.1", tls.own_secret())
     made.expect("agent")
     yield made
     made.close()
@@ -19,7 +19,7 @@ def hub():
 
 def test_nothing_is_lost_or_doubled_when_the_connection_breaks(hub):
     heard = queue.SimpleQueue()
-    spoke = Spoke(("127.0.0.1", hub.port), tls.own_secret(), "agent", heard.put)
+    spoke = LinkClient(("127.0.0.1", hub.port), tls.own_secret(), "agent", heard.put)
     for batch in range(3):
         sent = [b"%d" % number for number in range(100 * batch, 100 * batch + 100)]
         for payload in sent:

@@ -13,7 +13,7 @@ from support import notes, repeated_steps, restarts, story, wait_until
 from tuneyard import tune
 from tuneyard.core.resources import Need, Request
 from tuneyard.pool import protocol, settings
-from tuneyard.pool.state import Books
+from tuneyard.pool.state import PoolState
 
 SWEEP = """
     def train(config):
@@ -204,7 +204,7 @@ def test_two_users_can_neither_take_each_others_quota_nor_end_each_others_work(
 def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool, gpus):
     cards = gpus(2).uuids
     (pool.folder / "file").write_text(POOL_FILE.format(grace="1s", user=getpass.getuser()))
-    books = Books(settings.load(pool.folder / "file"))
+    books = PoolState(settings.load(pool.folder / "file"))
     first, second = (
         books.join(os.getuid(), os.getpid(), protocol.Join(team, "", team)) for team in "ab"
     )

@@ -13,15 +13,15 @@ from tuneyard.agent import logs, messages
 from tuneyard.agent.attempt import Attempt
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.messages import FromAgent, ToAgent
-from tuneyard.agent.monitor import Gauge, Machine, Monitor, oom_kills
+from tuneyard.agent.monitor import Machine, Monitor, UsageTracker, oom_kills
 from tuneyard.agent.templates.manager import Templates
 from tuneyard.agent.templates.messages import AttemptId, Fork
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.system import processes
 from tuneyard.transport.channel import Channel
-from tuneyard.transport.selector import Switchboard
-from tuneyard.trial.messages import Ended, Imported, Report, TakeShare, from_trial
+from tuneyard.transport.selector import ChannelSelector
+from tuneyard.trial.messages import Ended, Imported, Report, SetShare, from_trial
 from tuneyard.trial.program import Program, log_paths
 
 EXIT_GRACE = 5.0
@@ -40,7 +40,7 @@ class Agent:
     def __init__(self, program: Program, machine: Machine, preload: bool) -> None:
         self._program = program
         self._machine = machine
-        self._switchboard = Switchboard()
+        self._switchboard = ChannelSelector()
         self._templates = Templates(program, preload, self._switchboard, self._forked, self._gone)
         self._monitor = Monitor(machine, program.books_memory)
         self._suspender = Suspender(program.path)
@@ -55,7 +55,7 @@ class Agent:
             self._launch(message)
         elif attempt := self._attempts.get((message.trial, message.attempt)):
             match message:
-                case messages.Tell(message=told, kill_after=grace):
+                case messages.ToProcess(message=told, kill_after=grace):
                     self._switchboard.send(attempt.channel, told)
                     if grace:
                         self._thaw(attempt)
@@ -103,7 +103,7 @@ class Agent:
             (launch.trial, launch.attempt),
             Channel(ours, from_trial),
             list(dict.fromkeys(log_paths(self._program, assignment))),
-            Gauge(launch.share, assignment.measured),
+            UsageTracker(launch.share, assignment.measured),
             oom_kills() if assignment.measured else 0,
         )
         attempt.next_look = time.monotonic() + _LOOK / 4
@@ -118,7 +118,7 @@ class Agent:
         self._switchboard.send(attempt.channel, assignment)
         self._templates.fork(Fork(attempt.id), launch.share, theirs)
 
-    def _with_caps(self, attempt: Attempt, message: TakeShare) -> TakeShare:
+    def _with_caps(self, attempt: Attempt, message: SetShare) -> SetShare:
         return replace(
             message, gpus=dict(attempt.gauge.share.gpus), caps=self._monitor.caps(attempt.gauge)
         )
@@ -157,7 +157,7 @@ class Agent:
                         attempt.resharing = False
                         self._count_foreign()
                     self._outbox.append(
-                        messages.Heard(*attempt.id, message, {**attempt.gauge.peaks})
+                        messages.FromProcess(*attempt.id, message, {**attempt.gauge.peaks})
                     )
         if attempt.channel.ended:
             self._switchboard.remove(attempt.channel)
@@ -210,7 +210,9 @@ class Agent:
     def _examined(self, attempt: Attempt, footprint: Footprint, verdict: Verdict) -> None:
         if not verdict.worked:
             text = f"Paused trials cannot be suspended on the GPU: {verdict.cause}."
-            self._outbox.append(messages.Notice(f"{text} They will use their checkpoints instead."))
+            self._outbox.append(
+                messages.AgentWarning(f"{text} They will use their checkpoints instead.")
+            )
         self._outbox.append(messages.Examined(*attempt.id, footprint))
 
     def _make_round(self, now: float) -> None:
@@ -229,7 +231,7 @@ class Agent:
                 if now >= attempt.next_look and attempt.id[0] >= 0:
                     attempt.next_look = now + _LOOK
                     self._outbox.append(
-                        messages.Using(*attempt.id, self._monitor.use(attempt.gauge))
+                        messages.MemorySample(*attempt.id, self._monitor.use(attempt.gauge))
                     )
             self._count_foreign()
             self._next_measuring = now + (time.monotonic() - now) / _MEASURING_SHARE
@@ -238,7 +240,7 @@ class Agent:
         foreign = self._monitor.foreign(attempt.gauge for attempt in self._attempts.values())
         if foreign != self._foreign:
             self._foreign = foreign
-            self._outbox.append(messages.Foreign(foreign))
+            self._outbox.append(messages.ExternalMemory(foreign))
 
     def _take_outbox(self) -> list[FromAgent]:
         outbox, self._outbox = self._outbox, []

@@ -5,8 +5,8 @@ import signal
 from dataclasses import dataclass, field
 
 from tuneyard.agent import logs
-from tuneyard.agent.messages import Gone
-from tuneyard.agent.monitor import Gauge, oom_kills
+from tuneyard.agent.messages import ProcessExited
+from tuneyard.agent.monitor import UsageTracker, oom_kills
 from tuneyard.agent.templates.messages import AttemptId
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import MEMORY
@@ -20,7 +20,7 @@ class Attempt:
     id: AttemptId
     channel: Channel[FromTrial]
     logs: list[str]
-    gauge: Gauge
+    gauge: UsageTracker
     earlier_oom_kills: int
     ended: Ended | None = None
     deadline: float = math.inf
@@ -33,21 +33,21 @@ class Attempt:
     broken: str = ""
     """Why we had to kill it, through no fault of its own."""
 
-    def verdict(self, code: int | None) -> Gone:
+    def verdict(self, code: int | None) -> ProcessExited:
         """`code` is None if it went down with its template."""
         peaks = self.gauge.peaks
         if self.broken:
-            return Gone(*self.id, Outcome.LOST, Failure(self.broken))
+            return ProcessExited(*self.id, Outcome.LOST, Failure(self.broken))
         if ended := self.ended:
-            return Gone(*self.id, ended.outcome, ended.failure, peaks, ended.ran_out_of)
+            return ProcessExited(*self.id, ended.outcome, ended.failure, peaks, ended.ran_out_of)
         if code == 0:
-            return Gone(*self.id, Outcome.RETURNED, None, peaks)
+            return ProcessExited(*self.id, Outcome.RETURNED, None, peaks)
         summary = f"The trial's process {_fate(code)}."
         output = logs.tail(self.logs[-1], 4000).decode(errors="replace")
         failure = Failure(summary, f"{summary} Its log ends:\n{output}" if output else summary)
         by_kernel = code == -signal.SIGKILL and self.deadline == math.inf and self.gauge.measured
         lacked = MEMORY if by_kernel and oom_kills() > self.earlier_oom_kills else None
-        return Gone(*self.id, Outcome.DIED, failure, peaks, lacked)
+        return ProcessExited(*self.id, Outcome.DIED, failure, peaks, lacked)
 
     def was_terminated(self, code: int | None) -> bool:
         return code == -signal.SIGTERM or bool(self.ended and self.ended.terminated)

@@ -4,79 +4,79 @@ from typing import Literal
 
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
-from tuneyard.model.status import Use
+from tuneyard.model.status import MemoryUse
 from tuneyard.model.trial import Failure
 from tuneyard.trial.messages import (
     Assignment,
     ForDriver,
     Message,
-    TakeShare,
+    SetShare,
     ToTrial,
 )
 
 
-class About(Message, frozen=True):
+class AttemptMessage(Message, frozen=True):
     trial: int
     """Workers and services are numbered from -1 downwards."""
     attempt: int
 
 
-class Launch(About, frozen=True):
+class Launch(AttemptMessage, frozen=True):
     share: Share
     assignment: Assignment
 
 
-class Tell(About, frozen=True):
+class ToProcess(AttemptMessage, frozen=True):
     message: ToTrial
     kill_after: float | None = None
 
 
-class Reshare(About, frozen=True):
+class Reshare(AttemptMessage, frozen=True):
     share: Share
-    message: TakeShare
+    message: SetShare
 
 
-class Examine(About, frozen=True):
+class Examine(AttemptMessage, frozen=True):
     """Find a waiting attempt's footprint, after moving its GPU memory if so asked."""
 
     action: Literal["measure", "freeze", "suspend", "restore"]
 
 
-class Thaw(About, frozen=True):
+class Thaw(AttemptMessage, frozen=True):
     pass
 
 
-class Examined(About, frozen=True):
+class Examined(AttemptMessage, frozen=True):
     footprint: Footprint
 
 
-class Heard(About, frozen=True):
+class FromProcess(AttemptMessage, frozen=True):
     message: ForDriver
     peaks: dict[str, int] = {}
     """The most that a measured attempt has used of each resource, in the core's units."""
 
 
-class Foreign(Message, frozen=True):
+class ExternalMemory(Message, frozen=True):
     """The memory that other programs hold on the agent's node."""
 
     share: Share
 
 
-class Using(About, frozen=True):
-    use: Use
+class MemorySample(AttemptMessage, frozen=True):
+    use: MemoryUse
 
 
-class Notice(Message, frozen=True):
+class AgentWarning(Message, frozen=True):
     """Something for the user to hear, once."""
 
     text: str
 
 
-class Returned(About, frozen=True):
+class Returned(AttemptMessage, frozen=True):
     """The trainable has run to its end, though its process may take a while yet."""
 
 
-class Gone(About, frozen=True):
+class ProcessExited(AttemptMessage, frozen=True):
     """The attempt's process and all of its descendants have exited."""
 
     outcome: Outcome
@@ -85,5 +85,7 @@ class Gone(About, frozen=True):
     ran_out_of: str | None = None
 
 
-ToAgent = Launch | Tell | Reshare | Examine | Thaw
-FromAgent = Heard | Examined | Returned | Gone | Foreign | Using | Notice
+ToAgent = Launch | ToProcess | Reshare | Examine | Thaw
+FromAgent = (
+    FromProcess | Examined | Returned | ProcessExited | ExternalMemory | MemorySample | AgentWarning
+)

@@ -12,7 +12,7 @@ from tuneyard.agent.gpu import nvml
 from tuneyard.agent.gpu.nvml import Reading
 from tuneyard.core.lifecycle import Footprint
 from tuneyard.core.resources import GPU, MEMORY, WHOLE, Share
-from tuneyard.model.status import Use
+from tuneyard.model.status import MemoryUse
 from tuneyard.system import processes
 from tuneyard.trial.messages import Usage
 
@@ -35,7 +35,7 @@ class Machine:
 
 
 @dataclass(slots=True)
-class Gauge:
+class UsageTracker:
     """One attempt's share and what it has been seen to use."""
 
     share: Share
@@ -68,7 +68,7 @@ class Monitor:
     def close(self) -> None:
         self._stack.close()
 
-    def caps(self, gauge: Gauge) -> list[float]:
+    def caps(self, gauge: UsageTracker) -> list[float]:
         """For each of its cards, the fraction of the whole that is left for the allocator."""
         caps = []
         for card, amount in gauge.share.gpus.items():
@@ -78,7 +78,7 @@ class Monitor:
             caps.append(cap)
         return caps
 
-    def sample(self, gauge: Gauge) -> None:
+    def sample(self, gauge: UsageTracker) -> None:
         """Bring the gauge's peaks up to date. What cannot be measured is left out."""
         family = gauge.family()
         total, shared = _host_memory(family)
@@ -95,7 +95,7 @@ class Monitor:
                 if seen:
                     gauge.note(GPU, math.ceil(seen / _usable(reading) * WHOLE))
 
-    def hear(self, gauge: Gauge, usage: Usage) -> None:
+    def hear(self, gauge: UsageTracker, usage: Usage) -> None:
         """Take in what a waiting attempt says of itself. Only now does that agree with NVML."""
         first = usage.torch_now and not (gauge.usage and gauge.usage.torch_now)
         gauge.usage = usage
@@ -105,7 +105,7 @@ class Monitor:
         if gauge.measured:
             self.sample(gauge)
 
-    def footprint(self, gauge: Gauge) -> tuple[Footprint, int | None]:
+    def footprint(self, gauge: UsageTracker) -> tuple[Footprint, int | None]:
         """The footprint, and the one process to suspend if there is just one, on just one card."""
         family = gauge.family()
         readings = {card: self._read(card) for card in gauge.share.gpus}
@@ -119,15 +119,15 @@ class Monitor:
         alone = holders[0] if len(holders) == len(readings) == 1 else None
         return Footprint(_host_memory(family)[0], on_gpu), alone
 
-    def use(self, gauge: Gauge) -> Use:
+    def use(self, gauge: UsageTracker) -> MemoryUse:
         family, used, reserved = gauge.family(), 0, 0
         for card, amount in gauge.share.gpus.items():
             if reading := self._read(card):
                 used += _on_card(gauge, family, card, reading)
                 reserved += amount * reading.total // WHOLE
-        return Use(_host_memory(family)[0], used, reserved)
+        return MemoryUse(_host_memory(family)[0], used, reserved)
 
-    def foreign(self, gauges: Iterable[Gauge]) -> Share:
+    def foreign(self, gauges: Iterable[UsageTracker]) -> Share:
         """The memory that is in use beyond what our attempts hold within their shares."""
         gauges = list(gauges)
         amounts, cards = {}, {}
@@ -138,14 +138,14 @@ class Monitor:
                 cards[card] = amount
         return Share(self._machine.name, amounts, cards)
 
-    def _foreign_on_host(self, gauges: list[Gauge]) -> int:
+    def _foreign_on_host(self, gauges: list[UsageTracker]) -> int:
         missing = self._machine.memory - psutil.virtual_memory().available
         for gauge in gauges:
             if missing > 0 and (booked := gauge.share.amounts.get(MEMORY)):
                 missing -= min(booked, _host_memory(gauge.family())[0])
         return max(0, missing // _HOST_GRAIN * _HOST_GRAIN)
 
-    def _foreign_on_card(self, card: str, gauges: list[Gauge]) -> int:
+    def _foreign_on_card(self, card: str, gauges: list[UsageTracker]) -> int:
         if (reading := self._read(card)) is None:
             return 0
         # What the driver's own process holds will not go away while it waits.
@@ -172,7 +172,7 @@ def _usable(reading: Reading) -> int:
     return reading.total - DRIVER_RESERVE
 
 
-def _on_card(gauge: Gauge, family: list[int], card: str, reading: Reading | None) -> int:
+def _on_card(gauge: UsageTracker, family: list[int], card: str, reading: Reading | None) -> int:
     """An attempt's memory on one card, by the best evidence that there is."""
     if gauge.suspended:
         return 0

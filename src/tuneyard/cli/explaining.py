@@ -13,8 +13,8 @@ from tuneyard.cli.common import explained, fail, print_table
 from tuneyard.common.text import printable
 from tuneyard.store import lock, user_commands
 from tuneyard.ui import status as views
-from tuneyard.ui.record import opened
-from tuneyard.ui.tally import params
+from tuneyard.ui.experiment_view import opened
+from tuneyard.ui.summary import params
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="storage_path/name")]
 Which = Annotated[
@@ -110,7 +110,7 @@ def _steer(folder: Path, verb: Literal["pause", "resume", "stop"], name: str | N
         fail(f"{trial} has already ended.")
     with explained(OSError):
         posted = user_commands.post(
-            folder, user_commands.Order(verb, trial.number if trial else None)
+            folder, user_commands.UserCommand(verb, trial.number if trial else None)
         )
     deadline = time.monotonic() + _PATIENCE
     while posted.exists():

@@ -11,7 +11,7 @@ class Notices:
     def __init__(self) -> None:
         self._told: set[str] = set()
 
-    def tell(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
             log.warning("tuneyard: %s", printable(message))

@@ -14,7 +14,7 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
 from tuneyard.driver.control import Control
 from tuneyard.driver.plan import Plan
-from tuneyard.model.trial import Ending, Trial
+from tuneyard.model.trial import EndReason, Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.search.searcher import Searcher
@@ -86,7 +86,7 @@ class Advisors:
             self._silent_since = time.monotonic()
         elif time.monotonic() - self._silent_since > SEARCHER_PATIENCE:
             self._searcher_finished = True
-            self._notices.tell(
+            self._notices.warn_once(
                 "silent searcher",
                 f"{searcher} has had no suggestion for {SEARCHER_PATIENCE:g} s with nothing "
                 "running, so the experiment ends. Return Searcher.FINISHED to end it at once.",
@@ -104,7 +104,7 @@ class Advisors:
         if stopper:
             self._consulted.add("stopper")
         if (stopper and stopper(trial.trial_id, result)) or result["done"]:
-            control.end_trial(trial, Ending.CONDITION)
+            control.end_trial(trial, EndReason.CONDITION)
         if repeat or trial.ending:
             return
         decision = self._ask("scheduler", TrialScheduler.on_trial_result, control, trial, flat)
@@ -175,7 +175,7 @@ class Advisors:
             try:
                 self._save(name)
             except UnsavableError as error:
-                self._notices.tell(
+                self._notices.warn_once(
                     name,
                     f"Cannot save the state of {type(self._holders.pop(name)).__name__}: {error}. "
                     "A restore will find it as it was before. To fix that, give it get_state() "
@@ -189,7 +189,7 @@ class Advisors:
             self._keeper.save(name, holder)
         spent = self._saving_time[name] = self._saving_time.get(name, 0) + time.monotonic() - began
         if spent > max(_SLOW_SAVING, (began - self._began) / 3):
-            self._notices.tell(
+            self._notices.warn_once(
                 f"slow {name}",
                 f"Saving the state of {type(holder).__name__} after each result has taken "
                 f"{spent:.0f} s so far. Give it a get_state() that returns only what it needs.",

@@ -10,7 +10,7 @@ from tuneyard.core.events import Event, Outdated, SaveWanted, Steered
 from tuneyard.core.lifecycle import Goal
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import CPU, GPU
-from tuneyard.model.trial import Ending, StoredCheckpoint, Trial
+from tuneyard.model.trial import EndReason, StoredCheckpoint, Trial
 from tuneyard.store.experiment import Experiment
 
 
@@ -47,9 +47,9 @@ class Control:
         return {name: from_units(name, total) for name, (_, total) in usage.items()}
 
     def stop_trial(self, trial: Trial) -> None:
-        self.end_trial(trial, Ending.SCHEDULER)
+        self.end_trial(trial, EndReason.SCHEDULER)
 
-    def end_trial(self, trial: Trial, ending: Ending) -> None:
+    def end_trial(self, trial: Trial, ending: EndReason) -> None:
         if not (trial.is_finished() or trial.ending):
             trial.ending = ending
             self._steer(trial, Goal.STOP)
@@ -76,7 +76,7 @@ class Control:
     def clone_trial(self, trial: Trial, donor: Trial, config: Config) -> bool:
         if donor.resume_point is None or not donor.can_resume:
             lack = "never loads a checkpoint" if donor.resume_point else "has no checkpoint"
-            self._notices.tell(
+            self._notices.warn_once(
                 "clone",
                 f"{trial} goes on as it is: it was to take over from {donor}, which {lack}. "
                 "Report checkpoints, and load them with tune.get_checkpoint().",

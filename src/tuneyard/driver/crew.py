@@ -4,28 +4,28 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from tuneyard.agent.messages import Gone, Tell
+from tuneyard.agent.messages import ProcessExited, ToProcess
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Claimed, Released
 from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
 from tuneyard.driver.helpers import Helpers, assignment_for, refusal
 from tuneyard.driver.orders import BUSY_GRACE, UNWIND_GRACE
-from tuneyard.engines.base import Cede
+from tuneyard.engines.base import HandOver
 from tuneyard.model.trial import Failure, Trial
 from tuneyard.trial.messages import (
     Answer,
     AsWorker,
     ForDriver,
-    Mail,
-    WorkerGone,
+    WorkerExited,
+    WorkerMessage,
     WorkerReported,
-    WorkersWanted,
+    WorkersRequest,
 )
 
 
 class Crew:
-    def __init__(self, helpers: Helpers, trial: Trial, wanted: WorkersWanted) -> None:
+    def __init__(self, helpers: Helpers, trial: Trial, wanted: WorkersRequest) -> None:
         self.owner = trial.number, trial.attempt
         self.answer: Answer | None = None
         """What the trial is to hear, once the core lets it go on."""
@@ -44,7 +44,10 @@ class Crew:
 
     def placed(self, shares: list[Share]) -> None:
         if self._wanted.folder is None:
-            self._helpers.outbox += [Cede(self._claim, shares), Tell(*self.owner, Answer())]
+            self._helpers.outbox += [
+                HandOver(self._claim, shares),
+                ToProcess(*self.owner, Answer()),
+            ]
             return
         trial, checkpoint = self._trial, self._trial.checkpoint
         sizes, seen = Counter(share.node for share in shares), Counter[str]()
@@ -70,24 +73,24 @@ class Crew:
             )
         )
 
-    def deliver(self, mail: Mail) -> None:
+    def deliver(self, mail: WorkerMessage) -> None:
         self._in_report.discard(mail.rank)
-        self._helpers.outbox.append(Tell(self._by_rank[mail.rank], 0, mail))
+        self._helpers.outbox.append(ToProcess(self._by_rank[mail.rank], 0, mail))
 
     def heard(self, helper: int, message: ForDriver) -> None:
-        if isinstance(message, Mail):
+        if isinstance(message, WorkerMessage):
             if isinstance(message.body, WorkerReported):
                 self._in_report.add(message.rank)
-            self._helpers.outbox.append(Tell(*self.owner, message))
+            self._helpers.outbox.append(ToProcess(*self.owner, message))
 
-    def gone(self, gone: Gone) -> None:
+    def gone(self, gone: ProcessExited) -> None:
         rank = self._ranks.pop(gone.trial)
         if gone.outcome is Outcome.LOST and not self._ending:
             self._helpers.lose(self.owner, gone.failure)
         failure = None
         if gone.outcome is Outcome.RAISED or not (self._ending or gone.outcome is Outcome.RETURNED):
             failure = gone.failure or Failure("The worker was ended.")
-        self.heard(gone.trial, Mail(rank, WorkerGone(failure)))
+        self.heard(gone.trial, WorkerMessage(rank, WorkerExited(failure)))
         self._release_if_done()
 
     def end(self) -> None:
@@ -104,5 +107,5 @@ class Crew:
             self.answer = self.answer or Answer()
             self._helpers.claims.pop(self._claim, None)
             if self._wanted.folder is None:
-                self._helpers.outbox.append(Cede(self._claim, []))
+                self._helpers.outbox.append(HandOver(self._claim, []))
             self._helpers.tell(Released(self._claim))

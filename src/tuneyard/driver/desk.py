@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 
 from tuneyard.common.errors import ServiceError
 from tuneyard.driver.nesting import Nesting
-from tuneyard.trial.messages import Answer, ServiceWanted
+from tuneyard.trial.messages import Answer, ServiceRequest
 
 
 class Desk:
@@ -20,12 +20,12 @@ class Desk:
         self._services, self._shared = nesting.services, nesting.shared
         self._pump = pump
         self._thread = threading.current_thread() if pump else None
-        self._requests: queue.SimpleQueue[tuple[ServiceWanted, Future[Answer]]] = (
+        self._requests: queue.SimpleQueue[tuple[ServiceRequest, Future[Answer]]] = (
             queue.SimpleQueue()
         )
         self._closed = threading.Event()
 
-    def ask(self, wanted: ServiceWanted) -> Answer:
+    def ask(self, wanted: ServiceRequest) -> Answer:
         if answer := self._shared(wanted):
             return answer
         future: Future[Answer] = Future()

@@ -29,7 +29,7 @@ class DiskBudget:
         self._largest = max(sizes, default=0)
         self._notices = notices
         if limit is not None and not ((plan.metric and plan.mode) or plan.retention.attribute):
-            notices.tell(
+            notices.warn_once(
                 "unranked",
                 "max_total_size will drop the oldest trials' checkpoints first. To keep the best "
                 "trial's, give TuneConfig a metric and a mode.",
@@ -65,7 +65,7 @@ class DiskBudget:
 
     def has_room(self, live: int) -> bool:
         if not (fits := self.fits(live)):
-            self._notices.tell(
+            self._notices.warn_once(
                 "held back",
                 f"max_total_size has room for {live} unfinished trials with checkpoints of "
                 f"{format_bytes(self._largest)}. The rest wait, so fewer are compared.",

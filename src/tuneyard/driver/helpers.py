@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tuneyard.agent.messages import Gone, Launch, Tell, ToAgent
+from tuneyard.agent.messages import Launch, ProcessExited, ToAgent, ToProcess
 from tuneyard.common.notices import Notices
 from tuneyard.core.commands import Placed, Refused
 from tuneyard.core.events import Event
 from tuneyard.core.resources import Share
-from tuneyard.engines.base import Cede
+from tuneyard.engines.base import HandOver
 from tuneyard.model.trial import Failure, Progress
 from tuneyard.trial.messages import (
     Answer,
     AsService,
     Assignment,
     AsWorker,
-    Demand,
+    Exit,
     ForDriver,
-    Leave,
-    TakeShare,
+    ResourceSpec,
+    SetShare,
 )
 
 Asker = tuple[int, int]
@@ -35,7 +35,7 @@ class Claimant(Protocol):
 
     def heard(self, helper: int, message: ForDriver) -> None: ...
 
-    def gone(self, gone: Gone) -> None: ...
+    def gone(self, gone: ProcessExited) -> None: ...
 
     def end(self) -> None: ...
 
@@ -44,7 +44,7 @@ class Claimant(Protocol):
 class Helpers:
     tell: Callable[[Event], None]
     notices: Notices = field(default_factory=Notices)
-    outbox: list[ToAgent | Cede] = field(default_factory=list)
+    outbox: list[ToAgent | HandOver] = field(default_factory=list)
     claims: dict[int, Claimant] = field(default_factory=dict)
     alive: dict[int, tuple[Claimant, Asker | None]] = field(default_factory=dict)
     """Each process, with the attempt that it cannot outlive."""
@@ -72,18 +72,18 @@ class Helpers:
         return helper
 
     def dismiss(self, helper: int, grace: float) -> None:
-        self.outbox.append(Tell(helper, 0, Leave(), grace))
+        self.outbox.append(ToProcess(helper, 0, Exit(), grace))
 
     def lose(self, attempt: Asker, cause: Failure | None) -> None:
         self.lost[attempt] = cause
-        self.outbox.append(Tell(*attempt, Leave(), 0))
+        self.outbox.append(ToProcess(*attempt, Exit(), 0))
 
     def is_anything_below(self, attempt: Asker) -> bool:
         return any(owner == attempt for _, owner in self.alive.values())
 
 
 def assignment_for(
-    role: AsWorker | AsService, folder: str, demand: Demand, share: Share
+    role: AsWorker | AsService, folder: str, demand: ResourceSpec, share: Share
 ) -> Assignment:
     return Assignment(
         trial_id="",
@@ -94,7 +94,7 @@ def assignment_for(
         checkpoint=None,
         progress=Progress(),
         measured=False,
-        share=TakeShare(demand.bundles, dict(share.gpus)),
+        share=SetShare(demand.bundles, dict(share.gpus)),
         role=role,
     )
 

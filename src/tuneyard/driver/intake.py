@@ -3,14 +3,14 @@
 import time
 
 from tuneyard.agent.messages import (
-    About,
+    AgentWarning,
+    AttemptMessage,
     Examined,
-    Foreign,
-    Gone,
-    Heard,
-    Notice,
+    ExternalMemory,
+    FromProcess,
+    MemorySample,
+    ProcessExited,
     Returned,
-    Using,
 )
 from tuneyard.common.nested import Metrics, flatten
 from tuneyard.common.plain import plain
@@ -18,55 +18,59 @@ from tuneyard.core.events import Exited, Measured, Occupied, Reported
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.driver.registry import Registry
 from tuneyard.engines.base import Borrowed, Capacity, FromEngine
-from tuneyard.model.trial import Ending, Trial
+from tuneyard.model.trial import EndReason, Trial
 from tuneyard.store import database
 from tuneyard.trial.messages import (
-    Disband,
     DiskFull,
-    DiskWanted,
-    Mail,
-    Remark,
+    DiskRequest,
     Report,
-    ServiceWanted,
-    WorkersWanted,
+    ServiceRequest,
+    StopWorkers,
+    TrialWarning,
+    WorkerMessage,
+    WorkersRequest,
 )
 
 
 def hear(registry: Registry, message: FromEngine) -> None:
     trials = registry.experiment.trials
     match message:
-        case About() if message.trial < 0:
+        case AttemptMessage() if message.trial < 0:
             if gone := registry.nesting.hear_helper(message):
                 _gone(registry, trials[gone.trial], gone)
-        case Heard(message=DiskFull(cause)):
+        case FromProcess(message=DiskFull(cause)):
             raise database.unwritable(registry.experiment.folder, cause)
-        case Heard() | Returned() if not registry.core.expects(message.trial, message.attempt):
+        case FromProcess() | Returned() if not registry.core.expects(
+            message.trial, message.attempt
+        ):
             pass
-        case Heard(message=Report() as report):
+        case FromProcess(message=Report() as report):
             _reported(registry, trials[message.trial], report, message.peaks)
-        case Heard(message=DiskWanted(size)):
+        case FromProcess(message=DiskRequest(size)):
             registry.disk.ask(trials[message.trial], size)
-        case Heard(message=WorkersWanted() | Disband() | Mail() | ServiceWanted() as request):
+        case FromProcess(
+            message=WorkersRequest() | StopWorkers() | WorkerMessage() | ServiceRequest() as request
+        ):
             registry.nesting.hear_trial(trials[message.trial], request)
-        case Heard(message=Remark(text)):
-            registry.notices.tell(text, f"{trials[message.trial]} {text}")
+        case FromProcess(message=TrialWarning(text)):
+            registry.notices.warn_once(text, f"{trials[message.trial]} {text}")
         case Returned():
             _returned(registry, trials[message.trial])
         case Examined():
             registry.tell(Measured(message.trial, message.attempt, message.footprint))
-        case Gone() if not registry.nesting.keeps_back(message):
+        case ProcessExited() if not registry.nesting.keeps_back(message):
             _gone(registry, trials[message.trial], message)
-        case Foreign():
+        case ExternalMemory():
             registry.tell(Occupied(message.share))
             registry.tell_all(registry.shares.reconsider_waiting())
         case Capacity():
             registry.tell(message.event)
         case Borrowed():
             registry.mark_borrowed(message.trials)
-        case Using():
+        case MemorySample():
             registry.uses[message.trial] = message.use
-        case Notice():
-            registry.notices.tell(message.text, message.text)
+        case AgentWarning():
+            registry.notices.warn_once(message.text, message.text)
     registry.grant_wishes()
 
 
@@ -91,7 +95,7 @@ def _reported(registry: Registry, trial: Trial, report: Report, peaks: dict[str,
         can_save = report.can_save and (saved or not current)
         registry.tell(Reported(trial.number, trial.attempt, saved, can_save, at_risk))
     if not (report.can_resume or report.last) and registry.core.is_revocable(trial.number):
-        registry.notices.tell(
+        registry.notices.warn_once(
             "scavenging",
             f"{trial} runs in a scavenger job and never loads a checkpoint, so a preemption would "
             "lose all of its work. Report checkpoints, and load them with tune.get_checkpoint().",
@@ -133,14 +137,14 @@ def _shown_to_callbacks(registry: Registry, trial: Trial, step: int, metrics: Me
 
 def _returned(registry: Registry, trial: Trial) -> None:
     """Its work is over, so a restore must not run it again. Its process needs no telling."""
-    trial.ending = trial.ending or Ending.RETURNED
+    trial.ending = trial.ending or EndReason.RETURNED
     registry.experiment.touch(trial)
 
 
-def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
+def _gone(registry: Registry, trial: Trial, gone: ProcessExited) -> None:
     lost = registry.nesting.helpers.lost
     if (attempt := (gone.trial, gone.attempt)) in lost:
-        gone = Gone(*attempt, Outcome.LOST, lost.pop(attempt))
+        gone = ProcessExited(*attempt, Outcome.LOST, lost.pop(attempt))
     outcome = gone.outcome
     registry.disk.release(trial)
     registry.uses.pop(trial.number, None)
@@ -151,7 +155,9 @@ def _gone(registry: Registry, trial: Trial, gone: Gone) -> None:
         registry.advisors.others_changed()
         registry.tell_all(registry.shares.edited(trial))
     elif outcome is Outcome.LOST and gone.failure:
-        registry.notices.tell(gone.failure.summary, f"{trial} restarts. {gone.failure.summary}")
+        registry.notices.warn_once(
+            gone.failure.summary, f"{trial} restarts. {gone.failure.summary}"
+        )
     elif outcome in (Outcome.RETURNED, Outcome.DISMISSED):
         _learn(registry, trial, gone.peaks)
     registry.tell(Exited(trial.number, gone.attempt, outcome), gone.failure)

@@ -13,7 +13,7 @@ from tuneyard.common.placement import as_request
 from tuneyard.core.machine import Core
 from tuneyard.driver import standalone_services
 from tuneyard.driver.loop import Driver
-from tuneyard.driver.plan import Plan, Revival
+from tuneyard.driver.plan import Plan, RestoreOptions
 from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
 from tuneyard.driver.supply import equip
@@ -26,7 +26,7 @@ from tuneyard.trial.program import Program, launch_setting, write_payload
 _PAYLOADS = ".trainable-*"
 
 
-def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> list[Trial]:
+def run(plan: Plan, engine: Engine, folder: Path, start: bytes | RestoreOptions) -> list[Trial]:
     """Run an experiment: a new one, given the settings to store with it, or a restored one."""
     notices = Notices()
     meta = None
@@ -47,19 +47,19 @@ def run(plan: Plan, engine: Engine, folder: Path, start: bytes | Revival) -> lis
         how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
         try:
             Driver(registry, engine).run(
-                start if isinstance(start, Revival) else Revival(), interrupts
+                start if isinstance(start, RestoreOptions) else RestoreOptions(), interrupts
             )
         except KeyboardInterrupt:
-            notices.tell("interrupted", f"Interrupted. {how_to_go_on}")
+            notices.warn_once("interrupted", f"Interrupted. {how_to_go_on}")
             raise
     if interrupts.received:
-        notices.tell("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
+        notices.warn_once("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
     if interrupts.received == signal.SIGTERM:
         raise SystemExit(128 + signal.SIGTERM)
     if (failed := registry.first_failure) and failed.failure:
         if plan.fail_fast == "raise":
             raise failed.failure.exception()
-        notices.tell("fail fast", f"Stopped at the first failure. {how_to_go_on}")
+        notices.warn_once("fail fast", f"Stopped at the first failure. {how_to_go_on}")
     return experiment.trials
 
 

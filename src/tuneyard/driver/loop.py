@@ -9,7 +9,7 @@ import signal
 import time
 from itertools import takewhile
 
-from tuneyard.agent.messages import About, Tell
+from tuneyard.agent.messages import AttemptMessage, ToProcess
 from tuneyard.core.commands import Dismiss, Start
 from tuneyard.core.demand import MAX_NEEDS
 from tuneyard.core.events import Draining
@@ -19,14 +19,14 @@ from tuneyard.driver.desk import Desk
 from tuneyard.driver.factory import TrialFactory
 from tuneyard.driver.intake import hear
 from tuneyard.driver.orders import for_agent
-from tuneyard.driver.plan import Revival
+from tuneyard.driver.plan import RestoreOptions
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.supply import Supply
 from tuneyard.driver.window import Window
 from tuneyard.engines.base import Capacity, Engine, FromEngine
-from tuneyard.model.trial import Ending, Trial
-from tuneyard.trial.messages import DiskGranted, Leave
+from tuneyard.model.trial import EndReason, Trial
+from tuneyard.trial.messages import DiskGranted, Exit
 
 SCHEDULER_PATIENCE = 30.0
 """Seconds that a scheduler may leave every trial paused, when no new one can start."""
@@ -58,10 +58,10 @@ class Driver:
         self._deadline = math.inf
         self._stalled_since = math.inf
 
-    def run(self, revival: Revival, interrupts: Interrupts) -> None:
+    def run(self, restore_options: RestoreOptions, interrupts: Interrupts) -> None:
         with standalone_services.serving(self._desk):
             try:
-                self._run_trials(revival, interrupts)
+                self._run_trials(restore_options, interrupts)
                 self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)
                 self._note("interrupted" if self._core.draining else "finished")
                 self._commit()
@@ -77,7 +77,7 @@ class Driver:
                     self._experiment.discard_staged(trial)
         self._registry.watch.check(over=not self._core.draining)
 
-    def _run_trials(self, revival: Revival, interrupts: Interrupts) -> None:
+    def _run_trials(self, restore_options: RestoreOptions, interrupts: Interrupts) -> None:
         registry, plan = self._registry, self._registry.plan
         self._advisors.call_back(
             "setup",
@@ -89,7 +89,7 @@ class Driver:
         try:
             self._window.open()
             for trial in self._experiment.trials:
-                registry.take_up(trial, revival)
+                registry.take_up(trial, restore_options)
             heard = self._poll(0)
             while self._turn(heard, interrupts):
                 if time.monotonic() > self._deadline:
@@ -112,7 +112,7 @@ class Driver:
         self._registry.place_claims()
         self._supply.dispatch(self._helpers)
         for message in self._engine.poll(_TICK / 10):
-            if isinstance(message, About) and nesting.is_service(message.trial):
+            if isinstance(message, AttemptMessage) and nesting.is_service(message.trial):
                 nesting.hear_helper(message)
             elif isinstance(message, Capacity):
                 self._registry.tell(message.event)
@@ -123,7 +123,7 @@ class Driver:
     def _kill_all(self) -> None:
         for number, state in self._core.trials.items():
             if state.process:
-                self._engine.send(Tell(number, state.attempt, Leave(), 0))
+                self._engine.send(ToProcess(number, state.attempt, Exit(), 0))
         for helper, (_, owner) in self._helpers.alive.items():
             if owner:
                 self._helpers.dismiss(helper, 0)
@@ -138,15 +138,17 @@ class Driver:
         for message in heard:
             hear(registry, message)
         self._desk.attend()
-        self._window.take_orders()
+        self._window.take_commands()
         if self._window.is_stopped:
-            registry.notices.tell("stop", "Stopping as asked. Tuner.restore() goes on from here.")
+            registry.notices.warn_once(
+                "stop", "Stopping as asked. Tuner.restore() goes on from here."
+            )
             self._drain(GRACE[signal.SIGTERM])
         if registry.first_failure:
             self._drain(_FAIL_FAST_GRACE)
         if not self._stopped and self._advisors.stop_all():
             self._stopped = True
-            self._end_all(Ending.CONDITION)
+            self._end_all(EndReason.CONDITION)
         self._fill()
         if self._supply.is_due():
             registry.tell_all(self._supply.balance(self._upcoming()))
@@ -253,16 +255,16 @@ class Driver:
     def _wait_for_scheduler(self) -> None:
         self._stalled_since = min(self._stalled_since, time.monotonic())
         if time.monotonic() - self._stalled_since > SCHEDULER_PATIENCE:
-            self._registry.notices.tell(
+            self._registry.notices.warn_once(
                 "stalled",
                 f"{type(self._registry.plan.scheduler).__name__} has left {len(self._core.trials)} "
                 f"trials paused for {SCHEDULER_PATIENCE:g} s with nothing else to run, so they end "
                 "here. To resume one, return it from choose_trial_to_run().",
             )
-            self._end_all(Ending.ABANDONED)
+            self._end_all(EndReason.ABANDONED)
             self._registry.decide()
 
-    def _end_all(self, ending: Ending) -> None:
+    def _end_all(self, ending: EndReason) -> None:
         for trial in self._control.get_live_trials():
             self._control.end_trial(trial, ending)
 
@@ -289,4 +291,4 @@ class Driver:
                 self._registry.nesting.end_workers((order.trial, order.attempt))
         self._supply.dispatch(self._helpers)
         for trial in self._may_write:
-            self._engine.send(Tell(trial.number, trial.attempt, DiskGranted()))
+            self._engine.send(ToProcess(trial.number, trial.attempt, DiskGranted()))

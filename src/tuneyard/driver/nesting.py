@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from tuneyard.agent.messages import FromAgent, Gone, Heard, Tell
+from tuneyard.agent.messages import FromAgent, FromProcess, ProcessExited, ToProcess
 from tuneyard.core import commands
 from tuneyard.core.events import Event
 from tuneyard.core.machine import Core
@@ -12,7 +12,13 @@ from tuneyard.driver.crew import Crew
 from tuneyard.driver.helpers import Asker, Helpers
 from tuneyard.driver.services import Service, Services
 from tuneyard.model.trial import Trial
-from tuneyard.trial.messages import Answer, Disband, Mail, ServiceWanted, WorkersWanted
+from tuneyard.trial.messages import (
+    Answer,
+    ServiceRequest,
+    StopWorkers,
+    WorkerMessage,
+    WorkersRequest,
+)
 
 
 class Nesting:
@@ -22,43 +28,43 @@ class Nesting:
         tell: Callable[[Event], None],
         folder: Path,
         run: str,
-        shared: Callable[[ServiceWanted], Answer | None],
+        shared: Callable[[ServiceRequest], Answer | None],
     ) -> None:
         """`shared` looks among the services that outlast the experiment."""
         self.helpers = Helpers(tell)
         self.services = Services(self.helpers, folder, run)
         self._core = core
         self._crews: dict[Asker, Crew] = {}
-        self._held: defaultdict[Asker, list[Tell]] = defaultdict(list)
+        self._held: defaultdict[Asker, list[ToProcess]] = defaultdict(list)
         """Answers that must wait until the core lets their attempt go on."""
         self._blocked: set[Asker] = set()
-        self._exits: dict[Asker, Gone] = {}
+        self._exits: dict[Asker, ProcessExited] = {}
         self.shared = shared
 
     def hear_trial(
-        self, trial: Trial, message: WorkersWanted | Disband | Mail | ServiceWanted
+        self, trial: Trial, message: WorkersRequest | StopWorkers | WorkerMessage | ServiceRequest
     ) -> None:
         attempt = trial.number, trial.attempt
         match message:
-            case WorkersWanted():
+            case WorkersRequest():
                 crew = self._crews[attempt] = Crew(self.helpers, trial, message)
                 crew.ask()
-            case Mail():
+            case WorkerMessage():
                 self._crews[attempt].deliver(message)
-            case Disband():
+            case StopWorkers():
                 self._crews[attempt].end()
-            case ServiceWanted():
+            case ServiceRequest():
                 self._want(message, attempt, attempt)
 
-    def hear_helper(self, message: FromAgent) -> Gone | None:
+    def hear_helper(self, message: FromAgent) -> ProcessExited | None:
         """Return a trial's exit, if that was kept back until this process had gone."""
-        if isinstance(message, Heard):
+        if isinstance(message, FromProcess):
             claimant, owner = self.helpers.alive[message.trial]
-            if isinstance(message.message, ServiceWanted):
+            if isinstance(message.message, ServiceRequest):
                 self._want(message.message, (message.trial, 0), owner)
             else:
                 claimant.heard(message.trial, message.message)
-        elif isinstance(message, Gone):
+        elif isinstance(message, ProcessExited):
             claimant, owner = self.helpers.alive.pop(message.trial)
             claimant.gone(message)
             if owner and not self.helpers.is_anything_below(owner):
@@ -80,7 +86,7 @@ class Nesting:
         self._blocked.discard(attempt)
         self.helpers.outbox += self._held.pop(attempt, ())
         if (crew := self._crews.get(attempt)) and crew.answer:
-            self.helpers.outbox.append(Tell(*attempt, crew.answer))
+            self.helpers.outbox.append(ToProcess(*attempt, crew.answer))
             del self._crews[attempt]
 
     def is_service(self, helper: int) -> bool:
@@ -91,7 +97,7 @@ class Nesting:
         if crew := self._crews.pop(attempt, None):
             crew.end()
 
-    def keeps_back(self, gone: Gone) -> bool:
+    def keeps_back(self, gone: ProcessExited) -> bool:
         """End all that is below an attempt that has exited, and say whether that takes a while."""
         attempt = gone.trial, gone.attempt
         self.end_workers(attempt)
@@ -102,11 +108,11 @@ class Nesting:
             self._exits[attempt] = gone
         return attempt in self._exits
 
-    def _want(self, wanted: ServiceWanted, caller: tuple[int, int], asker: Asker | None) -> None:
+    def _want(self, wanted: ServiceRequest, caller: tuple[int, int], asker: Asker | None) -> None:
         def reply(answer: Answer) -> None:
             held = asker in self._blocked
             (self._held[asker] if asker and held else self.helpers.outbox).append(
-                Tell(*caller, answer)
+                ToProcess(*caller, answer)
             )
 
         if answer := self.shared(wanted):

@@ -1,11 +1,11 @@
 """The core's orders, as messages to an agent."""
 
-from tuneyard.agent.messages import Examine, Launch, Reshare, Tell, Thaw, ToAgent
+from tuneyard.agent.messages import Examine, Launch, Reshare, Thaw, ToAgent, ToProcess
 from tuneyard.common import pickling
 from tuneyard.core import commands
 from tuneyard.core.resources import Share
 from tuneyard.model.trial import Progress, Trial
-from tuneyard.trial.messages import Assignment, CheckpointWanted, GoOn, Leave, SaveNow, TakeShare
+from tuneyard.trial.messages import Assignment, CheckpointWanted, Continue, Exit, SaveNow, SetShare
 
 UNWIND_GRACE = 30.0
 """Seconds for the `finally` blocks and `cleanup()` of a trial that is dismissed in `report()`."""
@@ -18,17 +18,17 @@ def for_agent(order: commands.Order, trial: Trial) -> ToAgent:
     whom = (order.trial, order.attempt)
     match order:
         case commands.Proceed():
-            return Tell(*whom, GoOn(_checkpoint(trial), order.checkpoint_wanted))
+            return ToProcess(*whom, Continue(_checkpoint(trial), order.checkpoint_wanted))
         case commands.Start():
             return Launch(*whom, order.share, _assignment(trial, order.share))
         case commands.Dismiss(at_once=True):
-            return Tell(*whom, Leave(), 0)
+            return ToProcess(*whom, Exit(), 0)
         case commands.Dismiss():
-            return Tell(*whom, Leave(), UNWIND_GRACE if order.waiting else BUSY_GRACE)
+            return ToProcess(*whom, Exit(), UNWIND_GRACE if order.waiting else BUSY_GRACE)
         case commands.Save():
-            return Tell(*whom, SaveNow())
+            return ToProcess(*whom, SaveNow())
         case commands.WantCheckpoint():
-            return Tell(*whom, CheckpointWanted())
+            return ToProcess(*whom, CheckpointWanted())
         case commands.Reshare():
             return Reshare(*whom, order.share, _take(trial, order.share))
         case commands.Measure():
@@ -49,8 +49,8 @@ def _checkpoint(trial: Trial) -> str | None:
     return checkpoint.path if checkpoint else None
 
 
-def _take(trial: Trial, share: Share) -> TakeShare:
-    return TakeShare(trial.placement_group_factory.bundles, dict(share.gpus))
+def _take(trial: Trial, share: Share) -> SetShare:
+    return SetShare(trial.placement_group_factory.bundles, dict(share.gpus))
 
 
 def _assignment(trial: Trial, share: Share) -> Assignment:

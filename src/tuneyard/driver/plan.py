@@ -55,7 +55,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Revival:
+class RestoreOptions:
     """Which of an earlier run's trials a restore takes up."""
 
     resume_unfinished: bool = True

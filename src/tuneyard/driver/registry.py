@@ -28,22 +28,22 @@ from tuneyard.driver.advisors import Advisors
 from tuneyard.driver.control import Control
 from tuneyard.driver.disk import DiskBudget
 from tuneyard.driver.nesting import Nesting
-from tuneyard.driver.plan import Plan, Revival
+from tuneyard.driver.plan import Plan, RestoreOptions
 from tuneyard.driver.shares import Shares
 from tuneyard.driver.watch import MetricWatch
-from tuneyard.model.status import Use
-from tuneyard.model.trial import Ending, Failure, Trial
+from tuneyard.model.status import MemoryUse
+from tuneyard.model.trial import EndReason, Failure, Trial
 from tuneyard.store.experiment import Experiment
 from tuneyard.ui.reporters import choose_reporter
-from tuneyard.ui.tally import Tally
+from tuneyard.ui.summary import ProgressSummary
 
 _FAILURES_SHOWN = 10
 _CAUSES = {
-    Ending.RETURNED: "it had returned",
-    Ending.CONDITION: "a stop condition was met",
-    Ending.SCHEDULER: "by its scheduler",
-    Ending.USER: "by the user",
-    Ending.ABANDONED: "its scheduler left it paused",
+    EndReason.RETURNED: "it had returned",
+    EndReason.CONDITION: "a stop condition was met",
+    EndReason.SCHEDULER: "by its scheduler",
+    EndReason.USER: "by the user",
+    EndReason.ABANDONED: "its scheduler left it paused",
 }
 _STATUSES = {
     Phase.QUEUED: Trial.PENDING,
@@ -71,13 +71,13 @@ class Registry:
             core, self.tell, folder, os.urandom(4).hex(), standalone_services.look_up
         )
         self.watch = MetricWatch(plan, experiment.trials, notices)
-        self._tally = Tally(
+        self._summary = ProgressSummary(
             experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage
         )
-        self.reporter = choose_reporter(self._tally, plan.verbose)
+        self.reporter = choose_reporter(self._summary, plan.verbose)
         self.orders: list[Order] = []
         """They go out after the next commit."""
-        self.uses: dict[int, Use] = {}
+        self.uses: dict[int, MemoryUse] = {}
         self.first_failure: Trial | None = None
         self._resting: set[Trial] = set()
         """Those that the searcher knows to be paused."""
@@ -93,30 +93,30 @@ class Registry:
         self.grant_wishes()
         self._apply(self.core.decide())
 
-    def take_up(self, trial: Trial, revival: Revival) -> None:
+    def take_up(self, trial: Trial, restore_options: RestoreOptions) -> None:
         """Hand a trial of an earlier run to the core, if it is to run again."""
         revived = trial.status == Trial.ERROR and (
-            revival.resume_errored or revival.restart_errored
+            restore_options.resume_errored or restore_options.restart_errored
         )
         if trial.is_finished() and not revived:
-            self._tally.update(trial)
+            self._summary.update(trial)
             return
         self.experiment.repair(trial)
         if trial.status == Trial.PAUSED:
             self._resting.add(trial)
         if revived:
             trial.ending, trial.num_failures = None, 0
-            if revival.restart_errored:
+            if restore_options.restart_errored:
                 trial.resume_from, trial.last_result, trial.scores = None, {}, {}
                 trial.resized = False
                 self.experiment.cut_history(trial, 0)
             elif trial.next_checkpoint and not trial.checkpoints:
-                self.notices.tell(
+                self.notices.warn_once(
                     f"dropped {trial}", f"{trial} starts afresh: its checkpoints were dropped."
                 )
             self.advisors.added(trial)
-        elif not revival.resume_unfinished:
-            trial.ending = trial.ending or Ending.CONDITION
+        elif not restore_options.resume_unfinished:
+            trial.ending = trial.ending or EndReason.CONDITION
         trial.status = Trial.PENDING
         trial.resized &= not self.core.ledger.why_never(as_request(trial.placement_group_factory))
         if not trial.resized:
@@ -171,7 +171,7 @@ class Registry:
 
     def _submit(self, trial: Trial) -> None:
         goal = Goal.STOP if trial.ending else Goal.PAUSE if trial.paused else Goal.RUN
-        self._tally.update(trial)
+        self._summary.update(trial)
         request = self.shares.enrol(trial)
         self.tell(Submitted(trial.number, request, trial.attempt, trial.num_failures, goal))
 
@@ -185,7 +185,7 @@ class Registry:
             if isinstance(command, Changed):
                 self._changed(trial, command, failure)
             elif isinstance(command, Warned):
-                self.notices.tell(command.topic, f"{trial} {command.text}")
+                self.notices.warn_once(command.topic, f"{trial} {command.text}")
             elif isinstance(command, Evicted):
                 self._evicted(trial, command)
             elif isinstance(command, Unpaused):
@@ -206,14 +206,14 @@ class Registry:
                     self.experiment.save_config(trial)
 
     def _changed(self, trial: Trial, change: Changed, failure: Failure | None) -> None:
-        was_running = trial.status == Trial.RUNNING or trial.ending is Ending.RETURNED
+        was_running = trial.status == Trial.RUNNING or trial.ending is EndReason.RETURNED
         trial.status = _STATUSES.get(change.phase, trial.status)
         lost = trial.work_at_risk() if change.failed and not trial.is_finished() else 0.0
         why = f" ({_CAUSES[trial.ending]})" if trial.ending and change.reason == "stopped" else ""
         if change.phase is Phase.PAUSED:
             why = f" (by {'the user' if trial.held else 'its scheduler'})"
         self.log(trial, change.phase.name.lower(), change.reason + why, lost)
-        self._tally.update(trial)
+        self._summary.update(trial)
         if change.phase is Phase.RUNNING:
             trial.heard_at = time.time()
         if trial.status != Trial.RUNNING:
@@ -258,19 +258,19 @@ class Registry:
         if eviction.how == "stored" and trial.resume_point and not trial.resume_point.size:
             fate = "has left"  # As a job's command does. What it saved, we cannot know.
         text = f"{trial} {fate}: {eviction.reason}. It resumes first."
-        self.notices.tell(f"evicted {trial} {time.time()}", text)
+        self.notices.warn_once(f"evicted {trial} {time.time()}", text)
 
     def _failed(self, trial: Trial, failure: Failure) -> None:
         self.experiment.add_failure(trial, failure)
         retried = trial.status != Trial.ERROR
-        if self._tally.failed <= _FAILURES_SHOWN:
+        if self._summary.failed <= _FAILURES_SHOWN:
             then = " and will be retried" if retried else ""
-            self.notices.tell(
+            self.notices.warn_once(
                 f"{trial.trial_id} {retried}",
                 f"{trial} failed{then}: {failure.summary} ({trial.error_file})",
             )
         else:
-            self.notices.tell("failures", "More trials fail. See error.txt in their folders.")
+            self.notices.warn_once("failures", "More trials fail. See error.txt in their folders.")
         if retried:
             self.advisors.announce("on_trial_recover", trial=trial)
         elif self.plan.fail_fast:

@@ -99,7 +99,7 @@ def make_engine() -> Engine:
         from tuneyard.engines.pool import PoolEngine
 
         if _choice.capacity:
-            _notices.tell(
+            _notices.warn_once(
                 "capacity", "The pool decides the capacity, so what init() declared is ignored."
             )
         return PoolEngine(pool, **_choice.options)

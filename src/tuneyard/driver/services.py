@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from tuneyard.agent.messages import Gone
+from tuneyard.agent.messages import ProcessExited
 from tuneyard.common.errors import ServiceError, TuneError
 from tuneyard.common.text import file_name
 from tuneyard.core.events import Claimed, Released
@@ -23,11 +23,11 @@ from tuneyard.trial.messages import (
     Address,
     Answer,
     AsService,
-    Demand,
     ForDriver,
-    Remark,
-    ServiceWanted,
-    Serving,
+    ResourceSpec,
+    ServiceReady,
+    ServiceRequest,
+    TrialWarning,
 )
 from tuneyard.trial.service_server import SPEC_FILE
 
@@ -46,7 +46,7 @@ class _Record(msgspec.Struct):
 
     instance: str
     kind: str
-    demand: Demand
+    demand: ResourceSpec
 
 
 class Services:
@@ -58,7 +58,7 @@ class Services:
         self._made: Counter[tuple[str, int | None]] = Counter()
         self.known: dict[tuple[str, int | None], Service] = {}
 
-    def ask(self, wanted: ServiceWanted, asker: Asker | None, reply: Reply) -> bool:
+    def ask(self, wanted: ServiceRequest, asker: Asker | None, reply: Reply) -> bool:
         """Say whether the asker now waits in the core as well."""
         owner = asker if wanted.scope == "trial" else None
         try:
@@ -78,7 +78,7 @@ class Services:
                 service.end()
                 del self.known[key]
 
-    def _find(self, wanted: ServiceWanted, owner: Asker | None) -> "Service | None":
+    def _find(self, wanted: ServiceRequest, owner: Asker | None) -> "Service | None":
         key = wanted.name, owner[0] if owner else None
         digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
         folder = self._folder / f"{file_name(wanted.name)[:60]}_{digest}"
@@ -146,15 +146,15 @@ class Service:
         self._bury(f"The service {self._name!r} can never run: {reason}. {_WAY_OUT}")
 
     def heard(self, helper: int, message: ForDriver) -> None:
-        if isinstance(message, Remark):
+        if isinstance(message, TrialWarning):
             self._tell("remark", message.text)
-        elif isinstance(message, Serving) and not self.epitaph:
+        elif isinstance(message, ServiceReady) and not self.epitaph:
             self.address, self._saves = message.address, message.saves
             if message.saves:
                 _write(self._folder, self.record)
             self._answer(Answer(self.address))
 
-    def gone(self, gone: Gone) -> None:
+    def gone(self, gone: ProcessExited) -> None:
         was_up, self.address, self._process = self.address is not None, None, None
         failure = gone.failure or Failure("Its process exited.")
         now = time.monotonic()
@@ -213,14 +213,16 @@ class Service:
             self._helpers.tell(Released(claim))
 
     def _tell(self, topic: str, text: str) -> None:
-        self._helpers.notices.tell(f"{self._name} {topic}", f"The service {self._name!r} {text}")
+        self._helpers.notices.warn_once(
+            f"{self._name} {topic}", f"The service {self._name!r} {text}"
+        )
 
     def _answer(self, answer: Answer) -> None:
         while self._waiting:
             self._waiting.pop(0)(answer)
 
 
-def _check_clash(wanted: ServiceWanted, record: _Record) -> None:
+def _check_clash(wanted: ServiceRequest, record: _Record) -> None:
     assert wanted.demand
     if (wanted.kind, wanted.demand.request) != (record.kind, record.demand.request):
         raise ServiceError(
@@ -229,7 +231,7 @@ def _check_clash(wanted: ServiceWanted, record: _Record) -> None:
         )
 
 
-def _create(folder: Path, wanted: ServiceWanted, instance: str) -> _Record:
+def _create(folder: Path, wanted: ServiceRequest, instance: str) -> _Record:
     assert wanted.kind
     assert wanted.demand
     assert wanted.payload

@@ -45,7 +45,7 @@ class Shares:
         self._accepted[trial] = trial.placement_group_factory = self._right_size(trial)
         request = as_request(trial.placement_group_factory)
         if not (request.gpus or request.amounts.keys() - {MEMORY}):
-            self._notices.tell(
+            self._notices.warn_once(
                 "no cpu",
                 f"{trial} reserves no CPU, so only memory limits how many trials run at once. "
                 'Add "cpu" to its resources.',
@@ -85,7 +85,7 @@ class Shares:
             return False
         # Host memory has no cap, so it was the machine that ran out. Only running alone can help.
         self.sizers[name].give_at_least(trial, 2 * had if name == GPU else ceiling)
-        self._notices.tell(
+        self._notices.warn_once(
             f"ran out of {name}",
             f"{trial} ran out of memory with {format_amount(name, had)}, and is retried with more. "
             "That does not count as a failure.",
@@ -114,7 +114,7 @@ class Shares:
             packing.left(trial.number)
         measured = trial.is_finished() and GPU in self._accepted.pop(trial).auto
         if measured and trial.last_result and self.sizers[GPU].least() is None:
-            self._notices.tell(
+            self._notices.warn_once(
                 "unmeasured",
                 f"The GPU memory of {trial} could not be measured, so trials keep a whole card. "
                 "Either it uses none, or NVML does not show it.",

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tuneyard.agent.messages import About, Foreign
+from tuneyard.agent.messages import AttemptMessage, ExternalMemory
 from tuneyard.core import commands
 from tuneyard.core.events import Event, Occupied
 from tuneyard.core.machine import Core
@@ -21,7 +21,7 @@ from tuneyard.driver.nesting import Nesting
 from tuneyard.driver.supply import Supply, equip
 from tuneyard.engines.base import Capacity, Engine
 from tuneyard.trial import service_client
-from tuneyard.trial.messages import Answer, ServiceWanted
+from tuneyard.trial.messages import Answer, ServiceRequest
 from tuneyard.trial.program import Program, launch_setting
 
 _TICK = 0.02
@@ -51,7 +51,7 @@ def serving(experiment: Desk) -> Iterator[None]:
         experiment.close()
 
 
-def look_up(wanted: ServiceWanted) -> Answer | None:
+def look_up(wanted: ServiceRequest) -> Answer | None:
     if _standing and wanted.scope == "experiment" and _standing.knows(wanted):
         return _standing.desk.ask(wanted)
     return None
@@ -91,7 +91,7 @@ class _Standing:
         self._thread = threading.Thread(target=self._loop, name="tuneyard-services", daemon=True)
         self._thread.start()
 
-    def knows(self, wanted: ServiceWanted) -> bool:
+    def knows(self, wanted: ServiceRequest) -> bool:
         known = self.nesting.services.known.get((wanted.name, None))
         return known is not None and (not known.epitaph or known.record.instance == wanted.instance)
 
@@ -110,11 +110,11 @@ class _Standing:
                 self._obey(self._core.decide())
                 self._supply.dispatch(self.nesting.helpers)
                 for message in self._engine.poll(_TICK):
-                    if isinstance(message, Foreign):
+                    if isinstance(message, ExternalMemory):
                         self._tell(Occupied(message.share))
                     elif isinstance(message, Capacity):
                         self._tell(message.event)
-                    elif isinstance(message, About):
+                    elif isinstance(message, AttemptMessage):
                         self.nesting.hear_helper(message)
         finally:
             self.desk.close()

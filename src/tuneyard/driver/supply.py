@@ -7,7 +7,7 @@ from tuneyard.core.events import Event, Granted, Starved, Withheld
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import Need, Request
 from tuneyard.driver.helpers import Helpers
-from tuneyard.engines.base import Books, Cede, Engine
+from tuneyard.engines.base import CapacityDemand, Engine, HandOver
 from tuneyard.model.trial import Trial
 
 _INTERVAL = 0.02
@@ -37,7 +37,9 @@ class Supply:
         }
         yield from (
             change.event
-            for change in self._engine.balance(Books(needs, spare, self._core.owed(), at_risk))
+            for change in self._engine.balance(
+                CapacityDemand(needs, spare, self._core.owed(), at_risk)
+            )
         )
         if (first := needs[0] if needs else None) != self._first:
             self._first, self._first_since = first, now
@@ -50,8 +52,8 @@ class Supply:
         """Nothing here acknowledges a result, so it need not wait for a commit."""
         outbox, helpers.outbox = helpers.outbox, []
         for message in outbox:
-            if isinstance(message, Cede):
-                self._engine.cede(message)
+            if isinstance(message, HandOver):
+                self._engine.hand_over(message)
             else:
                 self._engine.send(message)
 

@@ -6,7 +6,7 @@ from tuneyard.common.errors import TuneError, did_you_mean
 from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.common.notices import Notices
 from tuneyard.driver.plan import Plan
-from tuneyard.model.trial import Ending, Trial
+from tuneyard.model.trial import EndReason, Trial
 from tuneyard.search.searcher import as_list
 from tuneyard.trial.meter import AUTOMATIC_KEYS
 
@@ -42,8 +42,8 @@ class MetricWatch:
 
     def finished(self, trial: Trial) -> None:
         """Count a trial that had its chance: a scheduler may stop one before a late metric."""
-        cut_short = trial.ending in (Ending.USER, Ending.ABANDONED) or (
-            trial.ending is Ending.SCHEDULER and not self._unseen & self._scheduling
+        cut_short = trial.ending in (EndReason.USER, EndReason.ABANDONED) or (
+            trial.ending is EndReason.SCHEDULER and not self._unseen & self._scheduling
         )
         if self._unseen and trial.last_result and not cut_short:
             self._example |= flatten(trial.last_result)
@@ -58,7 +58,7 @@ class MetricWatch:
 
     def _warn(self) -> None:
         for key in sorted(self._unseen):
-            self._notices.tell(f"metric {key}", self._explain(key))
+            self._notices.warn_once(f"metric {key}", self._explain(key))
 
     def _explain(self, key: str) -> str:
         if key in self._example:

@@ -7,9 +7,9 @@ from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import MEMORY, Grant, Request
 from tuneyard.driver.registry import Registry
 from tuneyard.model.history import Event, Sample
-from tuneyard.model.status import Outlook, Sight
-from tuneyard.model.trial import Ending, Trial
-from tuneyard.store.user_commands import take_orders
+from tuneyard.model.status import StatusSnapshot, TrialSnapshot
+from tuneyard.model.trial import EndReason, Trial
+from tuneyard.store.user_commands import take_commands
 
 _LOOK = 0.2
 _NOTE = 1.0
@@ -26,7 +26,7 @@ class Window:
         self._registry = registry
         self._began = time.monotonic()
         self._look_due = self._note_due = self._sample_due = 0.0
-        for _ in take_orders(registry.experiment.folder):
+        for _ in take_commands(registry.experiment.folder):
             pass  # They were meant for an earlier run.
 
     def open(self) -> None:
@@ -34,19 +34,19 @@ class Window:
         journal = self._registry.experiment.journal
         if self._registry.experiment.trials:
             with self._registry.experiment.explained():
-                journal.add_event(Event(-1, journal.outlook().time, "ended", "", 0, []))
+                journal.add_event(Event(-1, journal.snapshot().time, "ended", "", 0, []))
                 journal.add_event(Event(-1, time.time(), "restored", "", 0, []))
 
     def note_failure(self, error: Exception) -> None:
         with contextlib.suppress(TuneError):
             self._registry.experiment.abandon(f"failed with {type(error).__name__}: {error}"[:300])
 
-    def take_orders(self) -> None:
+    def take_commands(self) -> None:
         if (now := time.monotonic()) < self._look_due:
             return
         self._look_due = now + _LOOK
         registry, control = self._registry, self._registry.control
-        for order in take_orders(registry.experiment.folder):
+        for order in take_commands(registry.experiment.folder):
             self._note_due = 0
             trials = control.get_live_trials()
             if order.trial is not None:
@@ -59,7 +59,7 @@ class Window:
             for trial in trials:
                 registry.log(trial, "ordered", f"the user asked to {order.verb} it")
                 if order.verb == "stop":
-                    control.end_trial(trial, Ending.USER)
+                    control.end_trial(trial, EndReason.USER)
                 else:
                     control.hold(trial, order.verb == "pause")
 
@@ -69,7 +69,7 @@ class Window:
     def note(self, upcoming: Request, hindrance: str, ended: str = "") -> None:
         """`hindrance` is what keeps the next trial from being made, other than a lack of room."""
         registry, core, began = self._registry, self._registry.core, time.monotonic()
-        plan, trials, sights = registry.plan, registry.experiment.trials, dict[int, Sight]()
+        plan, trials, sights = registry.plan, registry.experiment.trials, dict[int, TrialSnapshot]()
         for number, state in core.trials.items():
             trial, share = trials[number], state.process.held if state.process else None
             reason = "" if trial.status == Trial.RUNNING else state.reason
@@ -81,9 +81,9 @@ class Window:
                 reason = "waits for room in max_total_size"
             elif len(sights) < _EXPLAINED or trial.status == Trial.RUNNING:
                 reason = core.why_waiting(state, upcoming) or reason
-            sights[number] = Sight(share, registry.uses.get(number), reason, trial.borrowed)
+            sights[number] = TrialSnapshot(share, registry.uses.get(number), reason, trial.borrowed)
         more = not (registry.control.spent or ended)
-        outlook = Outlook(
+        snapshot = StatusSnapshot(
             time=time.time(),
             ended=ended,
             metric=plan.metric,
@@ -100,18 +100,18 @@ class Window:
             trials=sights,
         )
         with registry.experiment.explained():
-            registry.experiment.journal.put_outlook(outlook)
+            registry.experiment.journal.put_snapshot(snapshot)
             if began >= self._sample_due:
                 self._sample_due = began + (began - self._began) / _SAMPLES
-                registry.experiment.journal.add_sample(_sample(outlook))
+                registry.experiment.journal.add_sample(_sample(snapshot))
         self._note_due = began + max(_NOTE, 20 * (time.monotonic() - began))
 
 
-def _sample(outlook: Outlook) -> Sample:
-    sights = [sight for sight in outlook.trials.values() if sight.share]
-    uses = [sight.use for sight in outlook.trials.values() if sight.use]
+def _sample(snapshot: StatusSnapshot) -> Sample:
+    sights = [sight for sight in snapshot.trials.values() if sight.share]
+    uses = [sight.use for sight in snapshot.trials.values() if sight.use]
     return Sample(
-        outlook.time,
+        snapshot.time,
         sum(sight.share.amounts.get(MEMORY, 0) for sight in sights if sight.share),
         sum(use.host for use in uses),
         sum(

@@ -19,14 +19,14 @@ class Borrowed(NamedTuple):
     trials: frozenset[int]
 
 
-class Cede(NamedTuple):
+class HandOver(NamedTuple):
     """Let Ray use these shares for a trial's own workers, or with none, no longer."""
 
     claim: int
     shares: Sequence[Share]
 
 
-class Books(NamedTuple):
+class CapacityDemand(NamedTuple):
     """How an experiment stands."""
 
     needs: Sequence[Need]
@@ -62,11 +62,11 @@ class Engine:
         """What has happened. It may return early, with nothing."""
         raise NotImplementedError
 
-    def balance(self, books: Books) -> list[Capacity]:
+    def balance(self, demand: CapacityDemand) -> list[Capacity]:
         """Ask for what is needed and give back what is spare. The core hears the result at once."""
         return []
 
-    def cede(self, cession: Cede) -> None:
+    def hand_over(self, cession: HandOver) -> None:
         pass
 
     def close(self) -> None:

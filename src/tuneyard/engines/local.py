@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tuneyard.agent.agent import Agent
 from tuneyard.agent.gpu import nvml
-from tuneyard.agent.messages import Foreign, ToAgent
+from tuneyard.agent.messages import ExternalMemory, ToAgent
 from tuneyard.agent.monitor import Machine
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
@@ -64,10 +64,10 @@ class LocalEngine(Engine):
     def poll(self, timeout: float) -> list[FromEngine]:
         heard: list[FromEngine] = []
         for message in self._agent.poll(timeout) if self._agent else ():
-            if not isinstance(message, Foreign):
+            if not isinstance(message, ExternalMemory):
                 heard.append(message)
             elif self.wait_for_memory:
-                heard.append(Foreign(self._beyond_aside(message.share)))
+                heard.append(ExternalMemory(self._beyond_aside(message.share)))
         return heard
 
     def close(self) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tuneyard.agent.agent import Agent
-from tuneyard.agent.messages import Foreign, ToAgent
+from tuneyard.agent.messages import ExternalMemory, ToAgent
 from tuneyard.agent.monitor import Machine
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Recall, Withheld
 from tuneyard.core.resources import CPU, MEMORY, Grant, Need, Request, Share
-from tuneyard.engines.base import Books, Borrowed, Capacity, Engine, FromEngine
+from tuneyard.engines.base import Borrowed, Capacity, CapacityDemand, Engine, FromEngine
 from tuneyard.pool import protocol
 from tuneyard.pool.protocol import Held, Lent, Position
 from tuneyard.system import hardware
@@ -81,12 +81,14 @@ class PoolEngine(Engine):
         said = self._agent.poll(min(timeout, _TICK))
         self._listen()
         news, self._news = self._news, []
-        news += (each for each in said if self._wait_for_memory or not isinstance(each, Foreign))
+        news += (
+            each for each in said if self._wait_for_memory or not isinstance(each, ExternalMemory)
+        )
         return [*news, *self._changes()]
 
-    def balance(self, books: Books) -> list[Capacity]:
-        self._give_back(books)
-        trials = self._match_trials(books)
+    def balance(self, demand: CapacityDemand) -> list[Capacity]:
+        self._give_back(demand)
+        trials = self._match_trials(demand)
         borrowed = frozenset(
             t for n, lent in self._pieces.items() if lent.borrowed for t in trials[n]
         )
@@ -95,11 +97,11 @@ class PoolEngine(Engine):
             self._news.append(Borrowed(borrowed))
         held = {
             number: Held(
-                lent.share, sum(books.at_risk[t][1] for t in trials[number]) // _COST_GRAIN
+                lent.share, sum(demand.at_risk[t][1] for t in trials[number]) // _COST_GRAIN
             )
             for number, lent in self._pieces.items()
         }
-        needs = [need for need in map(_in_pool_terms, books.needs) if need]
+        needs = [need for need in map(_in_pool_terms, demand.needs) if need]
         self._say(Position(self._seen, held, needs[: protocol.MAX_NEEDS]))
         return self._changes()
 
@@ -112,8 +114,8 @@ class PoolEngine(Engine):
             self._say(Position(2**62, {}, []))
         self._hang_up()
 
-    def _give_back(self, books: Books) -> None:
-        now, (spare,), (owed,) = time.monotonic(), books.spare, books.owed
+    def _give_back(self, demand: CapacityDemand) -> None:
+        now, (spare,), (owed,) = time.monotonic(), demand.spare, demand.owed
         vacated = self._sum([lent for lent in self._pieces.values() if lent.recall]).beyond(owed)
         for number, lent in reversed(list(self._pieces.items())):
             if lent.recall:
@@ -130,14 +132,14 @@ class PoolEngine(Engine):
                 if not used:
                     del self._pieces[number]
 
-    def _match_trials(self, books: Books) -> dict[int, list[int]]:
+    def _match_trials(self, demand: CapacityDemand) -> dict[int, list[int]]:
         """Pieces merge, so this is by GPU or, for CPUs alone, as a recall would choose."""
         trials: dict[int, list[int]] = {number: [] for number in self._pieces}
         room = {
             n: lent.share
             for n, lent in sorted(self._pieces.items(), key=lambda e: not e[1].borrowed)
         }
-        for trial, (share, _) in sorted(books.at_risk.items(), key=lambda entry: entry[1][1]):
+        for trial, (share, _) in sorted(demand.at_risk.items(), key=lambda entry: entry[1][1]):
             mark = Share(share.node, gpus=share.gpus) if share.gpus else share
             if (
                 number := next((n for n, left in room.items() if left.overlaps(mark)), None)

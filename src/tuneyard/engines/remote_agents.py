@@ -10,14 +10,21 @@ from dataclasses import dataclass, field
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tuneyard.agent.messages import Foreign, FromAgent, Gone, Heard, Launch, ToAgent
+from tuneyard.agent.messages import (
+    ExternalMemory,
+    FromAgent,
+    FromProcess,
+    Launch,
+    ProcessExited,
+    ToAgent,
+)
 from tuneyard.agent.remote.main import Boot, Hello, Quit, Serve, Terminated, from_remote
 from tuneyard.common.errors import StorageError
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import Share
 from tuneyard.model.trial import Failure
 from tuneyard.transport import tls
-from tuneyard.transport.link import DRIVER_PATIENCE, Hub
+from tuneyard.transport.link import DRIVER_PATIENCE, LinkServer
 from tuneyard.trial.messages import Report, Staged
 from tuneyard.trial.program import Program
 
@@ -36,7 +43,7 @@ class Remote:
     """Each with the time of its start or its latest checkpoint."""
 
 
-class Fleet:
+class RemoteAgents:
     def __init__(
         self,
         host: str,
@@ -51,7 +58,7 @@ class Fleet:
         """By node."""
         self._host, self._secret = host, tls.own_secret()
         self._serve = Serve(replace(program, secret=self._secret), preload, wait_for_memory)
-        self._hub = Hub(host if bind is None else bind, self._secret)
+        self._hub = LinkServer(host if bind is None else bind, self._secret)
         self._by_name: dict[str, Remote] = {}
         self._homes: dict[tuple[int, int], Remote] = {}
         self._news: list[FromAgent] = []
@@ -69,7 +76,7 @@ class Fleet:
         attempt = message.trial, message.attempt
         if isinstance(message, Launch):
             if (remote := self.remotes.get(message.share.node)) is None:
-                self._news.append(Gone(*attempt, Outcome.LOST))
+                self._news.append(ProcessExited(*attempt, Outcome.LOST))
                 return
             self._homes[attempt] = remote
             remote.attempts[attempt] = time.monotonic()
@@ -95,11 +102,11 @@ class Fleet:
         if remote := self.remotes.pop(node, None):
             del self._by_name[remote.name]
             self._hub.forget(remote.name)
-            self._news.append(Foreign(Share(node)))
+            self._news.append(ExternalMemory(Share(node)))
             # Workers and services first, since a trial's exit waits for theirs.
             for attempt in sorted(remote.attempts):
                 del self._homes[attempt]
-                self._news.append(Gone(*attempt, outcome, Failure(why)))
+                self._news.append(ProcessExited(*attempt, outcome, Failure(why)))
 
     def close(self) -> None:
         for node in self.remotes:
@@ -132,14 +139,14 @@ class Fleet:
                 remote.warning = message.signal
             case Quit():
                 self.lose(remote.node, f"The agent on {remote.node} has ended.")
-            case Foreign(share):
-                self._news.append(Foreign(replace(share, node=remote.node)))
-            case Heard(message=Report(staged=Staged())) | Gone():
+            case ExternalMemory(share):
+                self._news.append(ExternalMemory(replace(share, node=remote.node)))
+            case FromProcess(message=Report(staged=Staged())) | ProcessExited():
                 attempt, now = (message.trial, message.attempt), time.monotonic()
                 if message.trial >= 0:
                     self.stretches.append(now - remote.attempts[attempt])
                 remote.attempts[attempt] = now
-                if isinstance(message, Gone):
+                if isinstance(message, ProcessExited):
                     del remote.attempts[attempt], self._homes[attempt]
                 self._news.append(message)
             case _:

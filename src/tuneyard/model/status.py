@@ -5,7 +5,7 @@ from msgspec import Struct
 from tuneyard.core.resources import Grant, Share
 
 
-class Use(Struct, frozen=True, array_like=True):
+class MemoryUse(Struct, frozen=True, array_like=True):
     """In bytes."""
 
     host: int = 0
@@ -13,14 +13,14 @@ class Use(Struct, frozen=True, array_like=True):
     gpu_reserved: int = 0
 
 
-class Sight(Struct, frozen=True):
+class TrialSnapshot(Struct, frozen=True):
     share: Share | None
-    use: Use | None
+    use: MemoryUse | None
     waits_for: str
     borrowed: bool
 
 
-class Outlook(Struct, frozen=True):
+class StatusSnapshot(Struct, frozen=True):
     time: float = 0.0
     ended: str = ""
     """How the run ended, if it got to say."""
@@ -32,4 +32,4 @@ class Outlook(Struct, frozen=True):
     paused_memory: tuple[int, int] = (0, 0)
     disk_budget: int | None = None
     next_waits_for: str = ""
-    trials: dict[int, Sight] = {}
+    trials: dict[int, TrialSnapshot] = {}

@@ -39,7 +39,7 @@ class StoredCheckpoint(Struct, frozen=True):
     result: Metrics
 
 
-class Ending(StrEnum):
+class EndReason(StrEnum):
     """Why a trial's work is over. Its process may remain for a while."""
 
     RETURNED = "returned"
@@ -90,7 +90,7 @@ class Trial:
     attempt: int = 0
     num_failures: int = 0
     failure: Failure | None = None
-    ending: Ending | None = None
+    ending: EndReason | None = None
     paused: bool = False
     """Its scheduler has paused it, though it may have had to keep running."""
     held: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 from tuneyard.common.errors import check_count, check_number
 from tuneyard.common.nested import Metrics
 from tuneyard.common.state import Table
-from tuneyard.model.trial import Ending, Trial
+from tuneyard.model.trial import EndReason, Trial
 from tuneyard.policies.promotion import Promotions, Rung
 from tuneyard.policies.scheduler import Controller, RankingScheduler, TrialScheduler
 
@@ -71,7 +71,7 @@ class AsyncHyperBandScheduler(RankingScheduler):
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         self._promotions.remove(trial)
-        self._has_finisher |= trial.ending is not Ending.SCHEDULER
+        self._has_finisher |= trial.ending is not EndReason.SCHEDULER
         self._has_finisher |= (self._time(result) or 0) >= self._max_t
         if entry := self._enter(trial, result):
             self._review(tune_controller, entry[0])

@@ -18,7 +18,7 @@ from tuneyard.common.errors import TuneError
 from tuneyard.pool import protocol
 from tuneyard.pool.clients import Client, ProtocolError
 from tuneyard.pool.settings import Settings
-from tuneyard.pool.state import MAX_EXPERIMENTS_EACH, Books
+from tuneyard.pool.state import MAX_EXPERIMENTS_EACH, PoolState
 
 _TICK = 0.1
 _GREETING = 5.0
@@ -49,7 +49,7 @@ def serve(settings: Settings) -> None:
 class _Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._books = Books(settings)
+        self._books = PoolState(settings)
         self._writers: dict[Client, asyncio.StreamWriter] = {}
         self._told: dict[Client, protocol.Pieces] = {}
         self._connections: Counter[int] = Counter()

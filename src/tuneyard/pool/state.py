@@ -44,7 +44,7 @@ class _Stored(msgspec.Struct):
     clients: list[_StoredClient]
 
 
-class Books:
+class PoolState:
     def __init__(self, settings: Settings) -> None:
         self.clients: dict[Identity, Client] = {}
         self._by_member: dict[Member, Client] = {}

@@ -142,7 +142,7 @@ class Experiment:
     def abandon(self, why: str) -> None:
         """Undo the turn that was under way, and note why the run ends."""
         self._connection.rollback()
-        self.journal.put_outlook(msgspec.structs.replace(self.journal.outlook(), ended=why))
+        self.journal.put_snapshot(msgspec.structs.replace(self.journal.snapshot(), ended=why))
         self._connection.commit()
 
     @_writes
@@ -270,7 +270,7 @@ class Experiment:
         present = set(filter(is_published, os.listdir(trial.path)))
         for stored in list(trial.checkpoints.values()):
             if stored.name not in present:
-                self._notices.tell(
+                self._notices.warn_once(
                     f"missing {trial}", f"{stored.name} of {trial} is gone from its folder."
                 )
                 self.drop(trial, stored)
@@ -296,7 +296,7 @@ class Experiment:
             shutil.copyfile(database.log_path(self._path), database.log_path(kept))
         self._path.rename(kept)
         database.spare_path(self._path).unlink(missing_ok=True)
-        self._notices.tell(
+        self._notices.warn_once(
             "earlier run",
             f"{self.folder} holds an earlier run. This one starts afresh beside it, and the old "
             f"journal is now {kept.name}. To go on with a run instead, use Tuner.restore().",

@@ -16,8 +16,8 @@ from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.core.resources import Share
 from tuneyard.model.history import Event, Sample
-from tuneyard.model.status import Outlook
-from tuneyard.model.trial import Ending, Failure, StoredCheckpoint, Trial
+from tuneyard.model.status import StatusSnapshot
+from tuneyard.model.trial import EndReason, Failure, StoredCheckpoint, Trial
 from tuneyard.store import database
 from tuneyard.store.files import readable
 
@@ -57,7 +57,7 @@ class _TrialRecord(msgspec.Struct):
     attempt: int
     num_failures: int
     failure: Failure | None
-    ending: Ending | None
+    ending: EndReason | None
     paused: bool
     resized: bool
     can_resume: bool
@@ -116,12 +116,12 @@ class Journal:
         rows = self._sql("SELECT * FROM events ORDER BY rowid")
         return (Event._make((*row[:-1], decode(row[-1]))) for row in rows)
 
-    def put_outlook(self, outlook: Outlook) -> None:
-        self._sql("REPLACE INTO meta VALUES ('outlook', ?)", (msgpack.encode(outlook),))
+    def put_snapshot(self, snapshot: StatusSnapshot) -> None:
+        self._sql("REPLACE INTO meta VALUES ('outlook', ?)", (msgpack.encode(snapshot),))
 
-    def outlook(self) -> Outlook:
+    def snapshot(self) -> StatusSnapshot:
         packed = self.meta().get("outlook")
-        return msgpack.decode(packed, type=Outlook) if packed else Outlook()
+        return msgpack.decode(packed, type=StatusSnapshot) if packed else StatusSnapshot()
 
     def add_sample(self, sample: Sample) -> None:
         self._sql("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", sample)

@@ -51,7 +51,7 @@ class DriverLock:
                 raise _in_use(folder, self._file.read(200).strip() or "another process") from None
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
-            Notices().tell("lock", f"{folder} has no file locks. Start only one driver on it.")
+            Notices().warn_once("lock", f"{folder} has no file locks. Start only one driver on it.")
 
 
 def is_held(folder: Path) -> bool:

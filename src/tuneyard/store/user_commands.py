@@ -9,26 +9,26 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-_ORDERS = "orders"
+_FOLDER = "orders"
 
 
-class Order(Struct, frozen=True):
+class UserCommand(Struct, frozen=True):
     verb: Literal["pause", "resume", "stop"]
     trial: int | None
 
 
-def post(folder: Path, order: Order) -> Path:
+def post(folder: Path, order: UserCommand) -> Path:
     """Leave it as a file, which works from any machine. The driver deletes what it has taken."""
-    (folder / _ORDERS).mkdir(exist_ok=True)
+    (folder / _FOLDER).mkdir(exist_ok=True)
     draft = folder / f".order-{os.urandom(6).hex()}"
     draft.write_bytes(msgspec.json.encode(order))
-    return draft.replace(folder / _ORDERS / draft.name[1:])
+    return draft.replace(folder / _FOLDER / draft.name[1:])
 
 
-def take_orders(folder: Path) -> Iterator[Order]:
+def take_commands(folder: Path) -> Iterator[UserCommand]:
     with contextlib.suppress(OSError):
-        for path in sorted((folder / _ORDERS).iterdir(), key=os.path.getmtime):
+        for path in sorted((folder / _FOLDER).iterdir(), key=os.path.getmtime):
             text = path.read_bytes()
             path.unlink()
             with contextlib.suppress(msgspec.DecodeError):
-                yield msgspec.json.decode(text, type=Order)
+                yield msgspec.json.decode(text, type=UserCommand)

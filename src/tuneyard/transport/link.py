@@ -119,7 +119,7 @@ class _End:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
 
-class Hub(_End):
+class LinkServer(_End):
     """The driver's end. It takes connections only from agents that it expects."""
 
     def __init__(self, host: str, secret: bytes) -> None:
@@ -154,7 +154,7 @@ class Hub(_End):
                 await writer.drain()
 
 
-class Spoke(_End):
+class LinkClient(_End):
     """An agent's end. `deliver` gets None, and `cause` says why, when the driver is gone."""
 
     def __init__(

@@ -9,7 +9,7 @@ from tuneyard.transport.channel import Channel
 T = TypeVar("T")
 
 
-class Switchboard:
+class ChannelSelector:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 

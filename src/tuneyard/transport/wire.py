@@ -30,17 +30,17 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 @dataclass
-class Parcel:
+class Pickled:
     pickled: bytes | bytearray
     buffers: list[memoryview] = field(default_factory=list)
     """Its large arrays. Once packed, they are still the sender's own memory."""
 
-    def copy(self) -> "Parcel":
+    def copy(self) -> "Pickled":
         """One that can wait to be sent, since no later change to the value reaches it."""
         copies = [_allocate(len(buffer)) for buffer in self.buffers]
         for copy, buffer in zip(copies, self.buffers, strict=True):
             copy[:] = buffer
-        return Parcel(self.pickled, copies)
+        return Pickled(self.pickled, copies)
 
     def unpack(self) -> Any:
         return pickle.loads(self.pickled, buffers=self.take_buffers())
@@ -51,15 +51,15 @@ class Parcel:
         return buffers
 
 
-def pack(value: Any, what: str) -> Parcel:
+def pack(value: Any, what: str) -> Pickled:
     file = io.BytesIO()
     buffers: list[memoryview] = []
     with pickling.blaming(value, what, ""):
         pickling.NamingPickler(file, 5, pickling.setting_aside(buffers, _LARGE)).dump(value)
-    return Parcel(file.getvalue(), buffers)
+    return Pickled(file.getvalue(), buffers)
 
 
-def send(connection: socket.socket, parcel: Parcel) -> None:
+def send(connection: socket.socket, parcel: Pickled) -> None:
     local = connection.family == socket.AF_UNIX
     flags = socket.MSG_NOSIGNAL if local else 0  # TLS takes none.
     if local and parcel.buffers:
@@ -71,10 +71,10 @@ def send(connection: socket.socket, parcel: Parcel) -> None:
         connection.sendall(buffer, flags)
 
 
-def receive(connection: socket.socket) -> Parcel:
+def receive(connection: socket.socket) -> Pickled:
     """Raises `ConnectionError` if the peer has gone."""
     size, count = _HEADER.unpack(_read(connection, _HEADER.size))
-    parcel = Parcel(_read(connection, size))
+    parcel = Pickled(_read(connection, size))
     for _ in range(count):
         (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
         parcel.buffers.append(_allocate(size))

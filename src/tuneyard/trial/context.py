@@ -19,7 +19,7 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) 
     """
     check_type("checkpoint", checkpoint, Checkpoint)
     if Session.current is None:
-        _notices.tell("outside", "report() does nothing outside a trial's own process.")
+        _notices.warn_once("outside", "report() does nothing outside a trial's own process.")
     else:
         Session.current.report(metrics, checkpoint)
 

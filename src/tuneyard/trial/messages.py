@@ -12,7 +12,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class TakeShare(Message, frozen=True):
+class SetShare(Message, frozen=True):
     bundles: list[dict[str, float]]
     gpus: dict[str, int]
     caps: list[float] = []
@@ -45,14 +45,14 @@ class Assignment(Message, frozen=True):
     progress: Progress
     measured: bool
     """Its share is sized by what it uses."""
-    share: TakeShare
+    share: SetShare
     role: AsWorker | AsService | None = None
     node: str = ""
     host: str = "127.0.0.1"
     """Where other nodes reach this one. The agent fills both in."""
 
 
-class GoOn(Message, frozen=True):
+class Continue(Message, frozen=True):
     checkpoint: str | None = None
     """Where the checkpoint that was just reported now lies."""
     checkpoint_wanted: bool = False
@@ -62,7 +62,7 @@ class SaveNow(Message, frozen=True):
     pass
 
 
-class Leave(Message, frozen=True):
+class Exit(Message, frozen=True):
     pass
 
 
@@ -109,12 +109,12 @@ class Imported(Message, frozen=True):
     """Packages that it imported after changing its environment."""
 
 
-class DiskWanted(Message, frozen=True):
+class DiskRequest(Message, frozen=True):
     size: int | None
     """Of the checkpoint that it is about to write, where that is known beforehand."""
 
 
-class Remark(Message, frozen=True):
+class TrialWarning(Message, frozen=True):
     """Something for the user to hear, once. It follows the trial's name."""
 
     text: str
@@ -124,27 +124,27 @@ class DiskFull(Message, frozen=True):
     cause: str
 
 
-class Demand(Struct, frozen=True, array_like=True):
+class ResourceSpec(Struct, frozen=True, array_like=True):
     request: Request
     bundles: list[dict[str, float]]
 
 
-class WorkersWanted(Message, frozen=True):
-    demands: list[Demand]
+class WorkersRequest(Message, frozen=True):
+    demands: list[ResourceSpec]
     folder: str | None
     """None asks only for the room, since Ray itself will start the processes."""
 
 
-class Disband(Message, frozen=True):
+class StopWorkers(Message, frozen=True):
     """End whichever workers are left. The answer comes when the trial has its CPU back."""
 
 
-class ServiceWanted(Message, frozen=True):
+class ServiceRequest(Message, frozen=True):
     name: str
     scope: str
     kind: str | None = None
     """Its class, with `demand`. A handle that has lost its connection names `instance` instead."""
-    demand: Demand | None = None
+    demand: ResourceSpec | None = None
     payload: str | None = None
     """The file with its class and arguments. It is written only once the service proves absent."""
     instance: str | None = None
@@ -157,7 +157,7 @@ class Address(Struct, frozen=True, array_like=True):
     remote: tuple[str, int] | None = None
 
 
-class Serving(Message, frozen=True):
+class ServiceReady(Message, frozen=True):
     """A service is made, and takes calls."""
 
     address: Address
@@ -191,15 +191,15 @@ class StagePart(Message, frozen=True):
     folder: str
 
 
-class WorkerGone(Message, frozen=True):
+class WorkerExited(Message, frozen=True):
     failure: Failure | None
 
 
-class Mail(Message, frozen=True):
+class WorkerMessage(Message, frozen=True):
     """Between a trial and its worker of this rank."""
 
     rank: int
-    body: WorkerReady | WorkerReported | StagePart | WorkerGone | GoOn
+    body: WorkerReady | WorkerReported | StagePart | WorkerExited | Continue
 
 
 class Ended(Message, frozen=True):
@@ -214,18 +214,26 @@ class Ended(Message, frozen=True):
 
 
 ToTrial = (
-    Assignment | GoOn | SaveNow | TakeShare | DiskGranted | Leave | CheckpointWanted | Answer | Mail
+    Assignment
+    | Continue
+    | SaveNow
+    | SetShare
+    | DiskGranted
+    | Exit
+    | CheckpointWanted
+    | Answer
+    | WorkerMessage
 )
 ForDriver = (
     Report
-    | DiskWanted
+    | DiskRequest
     | DiskFull
-    | Remark
-    | WorkersWanted
-    | Disband
-    | ServiceWanted
-    | Serving
-    | Mail
+    | TrialWarning
+    | WorkersRequest
+    | StopWorkers
+    | ServiceRequest
+    | ServiceReady
+    | WorkerMessage
 )
 FromTrial = ForDriver | Imported | Ended
 

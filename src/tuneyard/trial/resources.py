@@ -5,14 +5,14 @@ from typing import Any
 
 from tuneyard.common.placement import as_placement, as_request
 from tuneyard.core.resources import Request
-from tuneyard.trial.messages import Demand
+from tuneyard.trial.messages import ResourceSpec
 
 
-def as_demand(resources: Any) -> Demand:
+def as_resource_spec(resources: Any) -> ResourceSpec:
     """Unlike a trial, a worker or a service may reserve nothing."""
     if isinstance(resources, Mapping) and not any(resources.values()):
-        return Demand(Request(), [])
+        return ResourceSpec(Request(), [])
     placement = as_placement(resources)
     if placement.auto:
         raise ValueError('Only a trial\'s own share can be "auto". Give an amount.')
-    return Demand(as_request(placement), placement.bundles)
+    return ResourceSpec(as_request(placement), placement.bundles)

@@ -16,18 +16,18 @@ from tuneyard.model.checkpoint import STAGING_PREFIX
 from tuneyard.model.trial import Failure
 from tuneyard.trial.messages import (
     Answer,
-    Disband,
-    GoOn,
-    Mail,
-    Remark,
+    Continue,
     StagePart,
-    WorkerGone,
+    StopWorkers,
+    TrialWarning,
+    WorkerExited,
+    WorkerMessage,
     WorkerReady,
     WorkerReported,
-    WorkersWanted,
+    WorkersRequest,
 )
 from tuneyard.trial.program import read_payload, write_payload
-from tuneyard.trial.resources import as_demand
+from tuneyard.trial.resources import as_resource_spec
 from tuneyard.trial.session import Session, SizedWriter
 
 MAX_WORKERS = 1024
@@ -56,12 +56,12 @@ def run_workers(
         raise TypeError(f"fn must be a function, not {fn!r}.")
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple: write args=({type(args).__name__},).")
-    demands = [as_demand(each) for each in _by_rank(num_workers, resources)]
+    demands = [as_resource_spec(each) for each in _by_rank(num_workers, resources)]
     with session.turn("run_workers()"):
         folder = tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=session.assignment.folder)
         try:
             write_payload((fn, args), "the workers' function", Path(folder, FUNCTION_FILE))
-            _Crew(session, len(demands)).run(WorkersWanted(demands, folder))
+            _Crew(session, len(demands)).run(WorkersRequest(demands, folder))
             files = (os.path.join(folder, str(rank)) for rank in range(len(demands)))
             return [read_payload(file) if os.path.exists(file) else None for file in files]
         finally:
@@ -99,7 +99,7 @@ class _Crew:
         self._wanted: list[bool] = []
         """For each of rank 0's reports, whether a checkpoint was wanted after it."""
 
-    def run(self, request: WorkersWanted) -> None:
+    def run(self, request: WorkersRequest) -> None:
         session = self._session
         session.mail.clear()
         session.has_workers = True
@@ -111,10 +111,10 @@ class _Crew:
                     self._answer()
         finally:
             if session.has_workers and not session.dismissed:
-                session.ask(Disband())
+                session.ask(StopWorkers())
             session.has_workers = False
         for mail in session.mail:
-            if isinstance(mail.body, WorkerGone) and mail.body.failure:
+            if isinstance(mail.body, WorkerExited) and mail.body.failure:
                 self._failures[mail.rank] = mail.body.failure
         if self._failures:
             raise self._likeliest_cause()
@@ -135,22 +135,22 @@ class _Crew:
             case Answer(failure=failure) if failure:
                 self._session.has_workers = False
                 raise failure.exception()
-            case Mail(rank, WorkerGone(failure)) if failure:
+            case WorkerMessage(rank, WorkerExited(failure)) if failure:
                 self._failures[rank] = failure
                 raise _WorkerFailedError
-            case Mail(rank, WorkerGone()):
+            case WorkerMessage(rank, WorkerExited()):
                 self._alive.remove(rank)
-            case Mail(rank, WorkerReady() as ready):
+            case WorkerMessage(rank, WorkerReady() as ready):
                 self._ready[rank] = ready
                 if len(self._ready) == len(self._counts):
                     self._session.meter.skip(time.perf_counter() - self._asked)
                     for each in self._ready:
-                        self._session.send(Mail(each, self._ready[0]))
-            case Mail(rank, WorkerReported() as report):
+                        self._session.send(WorkerMessage(each, self._ready[0]))
+            case WorkerMessage(rank, WorkerReported() as report):
                 self._counts[rank] += 1
                 self._waiting[rank] = report
                 self._session.can_resume |= report.can_resume
-            case Mail(rank, StagePart()):
+            case WorkerMessage(rank, StagePart()):
                 self._staging.remove(rank)
 
     def _answer(self) -> None:
@@ -160,7 +160,7 @@ class _Crew:
             self._report(lead)
         elif lead and not session.has_mail_within(_SLOW_BARRIER):
             session.send(
-                Remark(
+                TrialWarning(
                     f"has waited {_SLOW_BARRIER:g} s for ranks {behind} to report. When rank 0 "
                     "reports checkpoints, every rank must call report() as often as it does."
                 )
@@ -175,7 +175,7 @@ class _Crew:
                     )
                 del self._waiting[rank]
                 wanted = number <= len(self._wanted) and self._wanted[number - 1]
-                session.send(Mail(rank, GoOn(session.checkpoint, wanted)))
+                session.send(WorkerMessage(rank, Continue(session.checkpoint, wanted)))
 
     def _report(self, lead: WorkerReported) -> None:
         sizes = {
@@ -195,7 +195,7 @@ class _Crew:
         self._staging = set(parts)
         for rank, part in parts.items():
             part.mkdir()
-            self._session.send(Mail(rank, StagePart(str(part))))
+            self._session.send(WorkerMessage(rank, StagePart(str(part))))
         while self._staging:
             self._hear()
         for part in parts.values():

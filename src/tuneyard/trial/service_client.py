@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from tuneyard.common.errors import ServiceError, did_you_mean
 from tuneyard.model.checkpoint import STAGING_PREFIX
 from tuneyard.transport import wire
-from tuneyard.trial.messages import Address, Answer, AsService, ServiceWanted
+from tuneyard.trial.messages import Address, Answer, AsService, ServiceRequest
 from tuneyard.trial.program import write_payload
-from tuneyard.trial.resources import as_demand
+from tuneyard.trial.resources import as_resource_spec
 from tuneyard.trial.session import Session
 
 _MAX_NAME = 100
@@ -33,7 +33,7 @@ class Directory(Protocol):
     def folder(self) -> str:
         """Where a new service's class and arguments can be left."""
 
-    def ask(self, wanted: ServiceWanted) -> Answer: ...
+    def ask(self, wanted: ServiceRequest) -> Answer: ...
 
 
 class _ThroughAgent:
@@ -41,7 +41,7 @@ class _ThroughAgent:
         self._session = session
         self.folder = session.assignment.folder
 
-    def ask(self, wanted: ServiceWanted) -> Answer:
+    def ask(self, wanted: ServiceRequest) -> Answer:
         began, key = time.perf_counter(), (wanted.name, wanted.scope)
         if isinstance(self._session.assignment.role, AsService):
             # It could come to wait for the very trials, or the callback, that wait for it.
@@ -82,7 +82,7 @@ def find_service(
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple: write args=({type(args).__name__},).")
     kind = f"{cls.__module__}.{cls.__qualname__}"
-    wanted = ServiceWanted(name, scope, kind, as_demand(resources or {}))
+    wanted = ServiceRequest(name, scope, kind, as_resource_spec(resources or {}))
     if (answer := directory.ask(wanted)) == Answer():
         payload = Path(directory.folder, f"{STAGING_PREFIX}{os.urandom(6).hex()}")
         try:
@@ -154,13 +154,13 @@ class _Line:
         self._sender = ThreadPoolExecutor(1, "tuneyard-service")
         self.pending: set[Future[Any]] = set()
 
-    def submit(self, call: wire.Parcel) -> Future[Any]:
+    def submit(self, call: wire.Pickled) -> Future[Any]:
         future = self._sender.submit(self.call, call)
         self.pending.add(future)
         future.add_done_callback(self.pending.discard)
         return future
 
-    def call(self, call: wire.Parcel) -> Any:
+    def call(self, call: wire.Pickled) -> Any:
         with self._lock:
             try:
                 self._send(call)
@@ -182,7 +182,7 @@ class _Line:
     def __del__(self) -> None:
         self._hang_up()
 
-    def _send(self, call: wire.Parcel) -> None:
+    def _send(self, call: wire.Pickled) -> None:
         if self._connection and wire.has_ended(self._connection):
             self._hang_up()
         if self._connection is None:
@@ -206,7 +206,7 @@ class _Line:
             directory = own_directory() or (in_driver() if in_driver else None)
             if directory is None or (Session.current and Session.current.pid != os.getpid()):
                 raise ServiceError(f"The service {self._name!r} is not running.")
-            wanted = ServiceWanted(self._name, self._scope, instance=self._address.instance)
+            wanted = ServiceRequest(self._name, self._scope, instance=self._address.instance)
             before, self._address = self._address, _address(directory.ask(wanted))
             if self._address == before:  # The driver may be about to hear of its death.
                 if time.monotonic() > deadline:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuneyard.transport import wire
 from tuneyard.trial import runner
-from tuneyard.trial.messages import Address, AsService, Remark, Serving
+from tuneyard.trial.messages import Address, AsService, ServiceReady, TrialWarning
 from tuneyard.trial.program import read_payload
 from tuneyard.trial.session import Dismissed, Session, Source
 from tuneyard.trial.trainable import read_checkpoint, write_state
@@ -24,7 +24,7 @@ _SAVE_INTERVAL = 1.0
 _SAVING_SHARE = 0.05
 _TICK = 0.05
 
-_Call = tuple[wire.Parcel, "queue.SimpleQueue[wire.Parcel]"]
+_Call = tuple[wire.Pickled, "queue.SimpleQueue[wire.Pickled]"]
 
 
 class Server(Session):
@@ -52,7 +52,7 @@ class Server(Session):
         for each in listeners:
             threading.Thread(target=self._accept, args=(each,), daemon=True).start()
         address = Address(role.instance, role.socket, self.assignment.node, remote)
-        self.send(Serving(address, self._saves))
+        self.send(ServiceReady(address, self._saves))
         try:
             self._take_calls()
         except Dismissed:
@@ -72,7 +72,7 @@ class Server(Session):
                 if now >= self._save_due:
                     self._save()
 
-    def _run(self, call: wire.Parcel) -> wire.Parcel:
+    def _run(self, call: wire.Pickled) -> wire.Pickled:
         try:
             method, args, kwargs = call.unpack()
             result = getattr(self._instance, method)(*args, **kwargs)
@@ -92,7 +92,7 @@ class Server(Session):
             write_state(self._instance, folder)
         except Exception as error:
             shutil.rmtree(folder, ignore_errors=True)
-            self.send(Remark(f"could not save: {runner.describe(error, '').summary}"))
+            self.send(TrialWarning(f"could not save: {runner.describe(error, '').summary}"))
             self._save_due = time.monotonic() + _SAVE_INTERVAL
             return
         link = folder.with_suffix(".link")
@@ -113,7 +113,7 @@ class Server(Session):
                 threading.Thread(target=self._carry, args=(connection,), daemon=True).start()
 
     def _carry(self, connection: socket.socket) -> None:
-        replies: queue.SimpleQueue[wire.Parcel] = queue.SimpleQueue()
+        replies: queue.SimpleQueue[wire.Pickled] = queue.SimpleQueue()
         local = connection.family == socket.AF_UNIX
         with (
             contextlib.suppress(OSError),

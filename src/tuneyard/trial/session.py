@@ -22,19 +22,19 @@ from tuneyard.trial.messages import (
     Answer,
     Assignment,
     CheckpointWanted,
+    Continue,
     DiskFull,
     DiskGranted,
-    DiskWanted,
-    GoOn,
-    Leave,
-    Mail,
+    DiskRequest,
+    Exit,
     Message,
     Report,
     SaveNow,
+    SetShare,
     Staged,
-    TakeShare,
     ToTrial,
     Usage,
+    WorkerMessage,
 )
 from tuneyard.trial.meter import Meter
 from tuneyard.trial.program import Program
@@ -78,7 +78,7 @@ class Session:
         self._inbox: deque[ToTrial] = deque()
         self._turn = threading.RLock()
         self._checkpoint_wanted = False
-        self.mail: deque[Mail] = deque()
+        self.mail: deque[WorkerMessage] = deque()
         self.has_workers = False
         self._sort_mail(early)
         self.assignment = assignment
@@ -117,12 +117,12 @@ class Session:
         assert isinstance(answer, Answer)
         return answer
 
-    def next_mail(self) -> Mail | Answer:
+    def next_mail(self) -> WorkerMessage | Answer:
         """Wait for word from the trial's workers, or from a worker's trial."""
         while not (self.mail or self._inbox):
             self._sort_mail(self._channel.receive(wait=True))
         message = self._await_answer() if self._inbox else self.mail.popleft()
-        assert isinstance(message, Mail | Answer)
+        assert isinstance(message, WorkerMessage | Answer)
         return message
 
     def has_mail_within(self, seconds: float) -> bool:
@@ -190,7 +190,7 @@ class Session:
     def _await_answer(self) -> ToTrial:
         while True:
             match message := self._next_message():
-                case GoOn():
+                case Continue():
                     self.checkpoint = message.checkpoint or self.checkpoint
                     return message
                 case DiskGranted() | Answer():
@@ -199,14 +199,14 @@ class Session:
                     staged = self._stage(self.saver) if self.saver else None
                     self.saver = self.saver if staged else None
                     self._send_report(None, staged)
-                case TakeShare():
+                case SetShare():
                     self._take(message)
                     self._send_report(None, None)
-                case Leave():
+                case Exit():
                     self.dismissed = True
                     raise Dismissed(0)
 
-    def _take(self, share: TakeShare) -> None:
+    def _take(self, share: SetShare) -> None:
         self.share = share
         self._allocator.cap(share.caps)
 
@@ -220,7 +220,7 @@ class Session:
             known = (
                 size_to_stage(source, folder.parent) if isinstance(source, Checkpoint) else known
             )
-            self._channel.send(DiskWanted(known))
+            self._channel.send(DiskRequest(known))
             self._await_answer()
         try:
             folder.mkdir()
@@ -247,11 +247,11 @@ class Session:
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
-            elif isinstance(message, Mail):
+            elif isinstance(message, WorkerMessage):
                 self.mail.append(message)
             else:
                 self._inbox.append(message)
-            if isinstance(message, GoOn):
+            if isinstance(message, Continue):
                 self._checkpoint_wanted = message.checkpoint_wanted
         if self._channel.ended and not self._inbox:
             self._exit_now()

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.model.checkpoint import Checkpoint, size_to_stage, stage
-from tuneyard.trial.messages import AsWorker, GoOn, Mail, StagePart, WorkerReady, WorkerReported
+from tuneyard.trial.messages import (
+    AsWorker,
+    Continue,
+    StagePart,
+    WorkerMessage,
+    WorkerReady,
+    WorkerReported,
+)
 from tuneyard.trial.program import read_payload, write_payload
 from tuneyard.trial.run_workers import FUNCTION_FILE
 from tuneyard.trial.session import Session, Source, checked
@@ -21,7 +28,7 @@ class Member(Session):
         # Rank 0's port stays taken until the last moment.
         with socket.socket() as placeholder:
             placeholder.bind((self.assignment.host, 0))
-            self.send(Mail(role.rank, WorkerReady(*placeholder.getsockname())))
+            self.send(WorkerMessage(role.rank, WorkerReady(*placeholder.getsockname())))
             master: WorkerReady = self._next_body()
         os.environ.update(
             RANK=str(role.rank),
@@ -44,15 +51,15 @@ class Member(Session):
         with self.turn("report()"):
             size = size_to_stage(source, own) if source else None
             result = checked(metrics) if rank == 0 else None
-            self.send(Mail(rank, WorkerReported(result, size, self.can_resume)))
+            self.send(WorkerMessage(rank, WorkerReported(result, size, self.can_resume)))
             while isinstance(order := self._next_body(), StagePart):
                 assert source
                 stage(source, Path(order.folder), own)
-                self.send(Mail(rank, order))
-            assert isinstance(order, GoOn)
+                self.send(WorkerMessage(rank, order))
+            assert isinstance(order, Continue)
             self.checkpoint, self._checkpoint_wanted = order.checkpoint, order.checkpoint_wanted
 
     def _next_body(self) -> Any:
         mail = self.next_mail()
-        assert isinstance(mail, Mail)
+        assert isinstance(mail, WorkerMessage)
         return mail.body

@@ -12,7 +12,7 @@ from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.ui.reporters import say
-from tuneyard.ui.tally import show
+from tuneyard.ui.summary import show
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter"]
 

@@ -11,7 +11,7 @@ from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
 from tuneyard.driver import launch, runtime
-from tuneyard.driver.plan import Revival
+from tuneyard.driver.plan import RestoreOptions
 from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
 from tuneyard.store import experiment
@@ -45,7 +45,7 @@ class Tuner:
         self._settings = Settings(
             param_space or {}, tune_config or TuneConfig(), run_config or RunConfig()
         )
-        self._restored: tuple[Path, Revival] | None = None
+        self._restored: tuple[Path, RestoreOptions] | None = None
         self._results: ResultGrid | None = None
 
     @classmethod
@@ -84,7 +84,7 @@ class Tuner:
             running = tuner._settings.run_config
             stored = running.checkpoint_config or CheckpointConfig()
             running.checkpoint_config = replace(stored, max_total_size=max_total_size)
-        tuner._restored = folder, Revival(resume_unfinished, resume_errored, restart_errored)
+        tuner._restored = folder, RestoreOptions(resume_unfinished, resume_errored, restart_errored)
         return tuner
 
     def fit(self) -> ResultGrid:

@@ -7,7 +7,7 @@ import time
 
 from tuneyard.common.text import printable
 from tuneyard.model.trial import Trial
-from tuneyard.ui.tally import Tally, params, show
+from tuneyard.ui.summary import ProgressSummary, params, show
 
 
 class Reporter:
@@ -15,7 +15,7 @@ class Reporter:
 
     interval = 10.0
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: ProgressSummary) -> None:
         self.tally = tally
         self._due = 0.0
 
@@ -48,7 +48,7 @@ class Reporter:
 
 
 class Lines(Reporter):
-    def __init__(self, tally: Tally, every_result: bool) -> None:
+    def __init__(self, tally: ProgressSummary, every_result: bool) -> None:
         super().__init__(tally)
         self._every_result = every_result
 
@@ -94,7 +94,7 @@ class Notebook(Reporter):
         self._line.update({"text/plain": self.summary()}, raw=True)
 
 
-def choose_reporter(tally: Tally, verbose: int) -> Reporter:
+def choose_reporter(tally: ProgressSummary, verbose: int) -> Reporter:
     if verbose == 0:
         return Reporter(tally)
     ipython = sys.modules.get("IPython")

@@ -11,40 +11,40 @@ import msgspec
 from tuneyard.common.nested import merit
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, Share, format_amount, format_bytes
 from tuneyard.model.trial import Trial
-from tuneyard.ui.record import Record
-from tuneyard.ui.tally import params, show
+from tuneyard.ui.experiment_view import ExperimentView
+from tuneyard.ui.summary import params, show
 
 ROWS = 30
 
 _ORDER = [Trial.RUNNING, Trial.PENDING, Trial.PAUSED, Trial.ERROR, Trial.TERMINATED]
 
 
-def as_data(record: Record) -> dict[str, Any]:
-    outlook, live = record.outlook, record.state == "running"
+def as_data(record: ExperimentView) -> dict[str, Any]:
+    snapshot, live = record.snapshot, record.state == "running"
     return {
         "folder": str(record.folder.absolute()),
         "state": record.state,
-        "metric": outlook.metric,
-        "mode": outlook.mode,
-        "total_trials": outlook.total,
+        "metric": snapshot.metric,
+        "mode": snapshot.mode,
+        "total_trials": snapshot.total,
         "resources": {
             name: {"booked": booked * live, "total": total}
-            for name, (booked, total) in outlook.booked.items()
+            for name, (booked, total) in snapshot.booked.items()
         },
         "paused_memory": {
-            "used": outlook.paused_memory[0] * live,
-            "budget": outlook.paused_memory[1],
+            "used": snapshot.paused_memory[0] * live,
+            "budget": snapshot.paused_memory[1],
         },
-        "checkpoint_disk": {"used": _disk(record), "budget": outlook.disk_budget},
-        "next_trial_waits_for": (outlook.next_waits_for or None) if live else None,
+        "checkpoint_disk": {"used": _disk(record), "budget": snapshot.disk_budget},
+        "next_trial_waits_for": (snapshot.next_waits_for or None) if live else None,
         "trials": [_trial_data(record, trial) for trial in record.trials],
     }
 
 
-def headlines(record: Record) -> Iterator[str]:
-    data, outlook = as_data(record), record.outlook
+def headlines(record: ExperimentView) -> Iterator[str]:
+    data, snapshot = as_data(record), record.snapshot
     counts = Counter(trial["status"] for trial in data["trials"])
-    of = "" if outlook.total is None else f" of {outlook.total}"
+    of = "" if snapshot.total is None else f" of {snapshot.total}"
     yield f"{record.folder}: {record.state}"
     yield f"{len(record.trials)}{of} trials: " + ", ".join(
         f"{n} {word}" for word, n in counts.items()
@@ -52,31 +52,31 @@ def headlines(record: Record) -> Iterator[str]:
     if record.state == "running":
         booked = {
             name: pair
-            for name, pair in outlook.booked.items()
+            for name, pair in snapshot.booked.items()
             if pair[0] or name in (CPU, GPU, MEMORY)
         }
         yield "booked: " + ", ".join(_part(name, *pair) for name, pair in booked.items())
-        yield "paused memory: {} of {}".format(*map(format_bytes, outlook.paused_memory))
+        yield "paused memory: {} of {}".format(*map(format_bytes, snapshot.paused_memory))
     elif record.state != "finished":
         yield "To go on, use Tuner.restore()."
-    budget = "" if outlook.disk_budget is None else f" of {format_bytes(outlook.disk_budget)}"
+    budget = "" if snapshot.disk_budget is None else f" of {format_bytes(snapshot.disk_budget)}"
     yield f"checkpoints: {format_bytes(_disk(record))}{budget}"
     if data["next_trial_waits_for"]:
         yield f"next trial: {data['next_trial_waits_for']}"
 
 
-def rows(record: Record, limit: int | None) -> list[list[str]]:
+def rows(record: ExperimentView, limit: int | None) -> list[list[str]]:
     """The unfinished trials first, and then the best."""
 
     def order(trial: Trial) -> tuple[int, float]:
-        score = trial.scores.get(record.outlook.metric or "", math.nan)
+        score = trial.scores.get(record.snapshot.metric or "", math.nan)
         return _ORDER.index(trial.status), -merit(
-            score, record.outlook.mode
+            score, record.snapshot.mode
         ) if trial.is_finished() else 0
 
-    table = [["trial", "status", "step", record.outlook.metric or "", "share", "uses", "note"]]
+    table = [["trial", "status", "step", record.snapshot.metric or "", "share", "uses", "note"]]
     for trial in sorted(record.trials, key=order)[:limit]:
-        data, sight = _trial_data(record, trial), record.outlook.trials.get(trial.number)
+        data, sight = _trial_data(record, trial), record.snapshot.trials.get(trial.number)
         use = data["use"] or {}
         uses = [f"{format_bytes(size)} {place}" for place, size in use.items() if size]
         share = record.describe([sight.share]) if sight and data["share"] and sight.share else ""
@@ -87,7 +87,7 @@ def rows(record: Record, limit: int | None) -> list[list[str]]:
                 f"{trial.number:05d}",
                 status,
                 str(trial.step),
-                show(trial.scores.get(record.outlook.metric or "")),
+                show(trial.scores.get(record.snapshot.metric or "")),
                 share,
                 ", ".join(uses),
                 note,
@@ -96,7 +96,7 @@ def rows(record: Record, limit: int | None) -> list[list[str]]:
     return table
 
 
-def story(record: Record, trial: Trial) -> list[list[str]]:
+def story(record: ExperimentView, trial: Trial) -> list[list[str]]:
     table, held = [], list[Share]()
     for event in record.journal.events():
         if event.trial == trial.number:
@@ -115,10 +115,10 @@ def story(record: Record, trial: Trial) -> list[list[str]]:
     ]
 
 
-def _trial_data(record: Record, trial: Trial) -> dict[str, Any]:
+def _trial_data(record: ExperimentView, trial: Trial) -> dict[str, Any]:
     live = record.state == "running" and not trial.is_finished()
-    sight = record.outlook.trials.get(trial.number) if live else None
-    score = trial.scores.get(record.outlook.metric or "", math.nan)
+    sight = record.snapshot.trials.get(trial.number) if live else None
+    score = trial.scores.get(record.snapshot.metric or "", math.nan)
     return {
         "number": trial.number,
         "id": trial.trial_id,
@@ -140,5 +140,5 @@ def _part(name: str, booked: int, total: int) -> str:
     return f"{part} of {format_amount(name, total)}"
 
 
-def _disk(record: Record) -> int:
+def _disk(record: ExperimentView) -> int:
     return sum(stored.size for trial in record.trials for stored in trial.checkpoints.values())

@@ -12,7 +12,7 @@ from rich.text import Text
 from tuneyard.common.text import printable
 from tuneyard.model.trial import Trial
 from tuneyard.ui.reporters import Reporter
-from tuneyard.ui.tally import Tally, params, show
+from tuneyard.ui.summary import ProgressSummary, params, show
 
 _COLOURS = {Trial.RUNNING: "green", Trial.PAUSED: "yellow", Trial.ERROR: "red"}
 _MAX_ROWS = 12
@@ -22,7 +22,7 @@ _OTHER_LINES = 10
 class LiveTable(Reporter):
     interval = 0.25
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: ProgressSummary) -> None:
         super().__init__(tally)
         # Drawn from the driver's loop, so that no thread reads the trials while they change.
         self._live = Live(console=Console(), auto_refresh=False)
@@ -40,7 +40,7 @@ class LiveTable(Reporter):
             self._live.stop()
 
 
-def render(tally: Tally, height: int) -> Group:
+def render(tally: ProgressSummary, height: int) -> Group:
     """Users' words go in as `Text`, which Rich does not read as markup."""
     progress = Table.grid(padding=(0, 1))
     bar = ProgressBar(total=tally.total, completed=tally.finished, width=24)
@@ -54,7 +54,7 @@ def render(tally: Tally, height: int) -> Group:
     )
 
 
-def _trials(tally: Tally, rows: int) -> Table:
+def _trials(tally: ProgressSummary, rows: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, expand=True)
     table.add_column("trial", no_wrap=True)
     table.add_column("status", no_wrap=True)

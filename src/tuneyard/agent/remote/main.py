@@ -16,12 +16,12 @@ from msgspec.structs import replace
 
 from tuneyard.agent.agent import Agent
 from tuneyard.agent.gpu import nvml
-from tuneyard.agent.messages import Foreign, FromAgent, Launch, Reshare, ToAgent
+from tuneyard.agent.messages import ExternalMemory, FromAgent, Launch, Reshare, ToAgent
 from tuneyard.agent.monitor import Machine
 from tuneyard.core.resources import Share
 from tuneyard.system import hardware
 from tuneyard.transport.channel import Channel
-from tuneyard.transport.link import Spoke
+from tuneyard.transport.link import LinkClient
 from tuneyard.trial.messages import Message
 from tuneyard.trial.program import Program
 
@@ -80,7 +80,7 @@ class _Remote:
         ringer, bell = socket.socketpair()
         self._ringer, self._bell = (Channel(end, msgpack.Decoder(int)) for end in (ringer, bell))
         self._sentinel = _post(boot.sentinel) if boot.sentinel else None
-        self._spoke = Spoke(boot.address, boot.secret, boot.name, self._deliver)
+        self._spoke = LinkClient(boot.address, boot.secret, boot.name, self._deliver)
 
     def run(self) -> None:
         first = self._inbox.get()
@@ -142,10 +142,10 @@ class _Remote:
                     msgpack.encode(Terminated(signal.Signals(self._signals.pop()).name))
                 )
             for said in heard:
-                if not isinstance(said, Foreign):
+                if not isinstance(said, ExternalMemory):
                     self._spoke.send(msgpack.encode(said))
                 elif wait_for_memory:
-                    self._spoke.send(msgpack.encode(Foreign(_renamed(said.share, numbers))))
+                    self._spoke.send(msgpack.encode(ExternalMemory(_renamed(said.share, numbers))))
 
     def _deliver(self, payload: bytes | None) -> None:
         self._orphaned = payload is None

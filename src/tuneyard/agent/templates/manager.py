@@ -26,7 +26,7 @@ from tuneyard.agent.templates.messages import (
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import Share
 from tuneyard.transport.channel import Channel
-from tuneyard.transport.selector import Switchboard
+from tuneyard.transport.selector import ChannelSelector
 from tuneyard.trial.messages import Imported
 from tuneyard.trial.program import Program
 
@@ -62,7 +62,7 @@ class Templates:
         self,
         program: Program,
         preload: bool,
-        switchboard: Switchboard,
+        switchboard: ChannelSelector,
         on_forked: Callable[[AttemptId, int], None],
         on_gone: Callable[[AttemptId, int | None], None],
     ) -> None:

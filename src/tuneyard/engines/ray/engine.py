@@ -20,10 +20,10 @@ from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.events import Granted, Recall, Withheld
 from tuneyard.core.resources import CPU, GPU, WHOLE, Grant
-from tuneyard.engines.base import Books, Capacity, Cede, Engine, FromEngine
+from tuneyard.engines.base import Capacity, CapacityDemand, Engine, FromEngine, HandOver
 from tuneyard.engines.ray import in_trial
 from tuneyard.engines.ray.reservations import Reservations
-from tuneyard.engines.remote_agents import Fleet
+from tuneyard.engines.remote_agents import RemoteAgents
 from tuneyard.trial.program import Program
 
 _SURVEY = 0.5
@@ -45,7 +45,7 @@ class RayEngine(Engine):
         self._deadlines: dict[str, float] = {}
         self._told: dict[str, Withheld] = {}
         self._reservations = Reservations(self._node_ids, self._cards_of)
-        self._fleet: Fleet | None = None
+        self._fleet: RemoteAgents | None = None
         self._restarts: Counter[str] = Counter()
         self._next_survey = 0.0
 
@@ -71,7 +71,7 @@ class RayEngine(Engine):
         program = replace(
             program, environment=environment, set_up=[*program.set_up, in_trial.__name__]
         )
-        self._fleet = fleet = Fleet(ray.util.get_node_ip_address(), program, *self._options)
+        self._fleet = fleet = RemoteAgents(ray.util.get_node_ip_address(), program, *self._options)
         for node in self._node_ids:
             self._start_agent(fleet, node)
         deadline = time.monotonic() + _START_UP
@@ -98,14 +98,14 @@ class RayEngine(Engine):
             self._check_agents(self._fleet)
         return [*heard, *self._changes()]
 
-    def balance(self, books: Books) -> list[Capacity]:
-        self._reservations.give_back(books.spare, books.needs)
-        self._reservations.ask_for(books.needs)
+    def balance(self, demand: CapacityDemand) -> list[Capacity]:
+        self._reservations.give_back(demand.spare, demand.needs)
+        self._reservations.ask_for(demand.needs)
         self._reservations.follow()
         return self._changes()
 
-    def cede(self, cession: Cede) -> None:
-        self._reservations.cede(*cession)
+    def hand_over(self, cession: HandOver) -> None:
+        self._reservations.hand_over(*cession)
 
     def close(self) -> None:
         fleet, self._fleet = self._fleet, None
@@ -155,7 +155,7 @@ class RayEngine(Engine):
                     self._fleet.dismiss(node)
         return new
 
-    def _start_agent(self, fleet: Fleet, node: str) -> None:
+    def _start_agent(self, fleet: RemoteAgents, node: str) -> None:
         boot = fleet.enlist(node, len(self._grants[node].gpus), self._hosts[node])
         where = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             self._node_ids[node], soft=False
@@ -165,7 +165,7 @@ class RayEngine(Engine):
             msgspec.json.encode(boot)
         )
 
-    def _check_agents(self, fleet: Fleet) -> None:
+    def _check_agents(self, fleet: RemoteAgents) -> None:
         for node, task in list(self._agents.items()):
             if not ray.wait([task], timeout=0)[0]:
                 continue

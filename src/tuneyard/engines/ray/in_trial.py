@@ -21,8 +21,8 @@ from tuneyard.common import pickling
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import CPU
 from tuneyard.transport import wire
-from tuneyard.trial.messages import Disband, Remark, WorkersWanted
-from tuneyard.trial.resources import as_demand
+from tuneyard.trial.messages import StopWorkers, TrialWarning, WorkersRequest
+from tuneyard.trial.resources import as_resource_spec
 from tuneyard.trial.session import Session
 
 JOB_VARIABLE = "TUNEYARD_RAY_JOB"
@@ -64,7 +64,7 @@ def _load(pickled: bytes) -> Any:
 def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
     """Wait by the same rule as `run_workers`, and then leave the room to Ray."""
     with session.turn("Ray"):
-        answer = session.ask(WorkersWanted([as_demand(bundle) for bundle in bundles], None))
+        answer = session.ask(WorkersRequest([as_resource_spec(bundle) for bundle in bundles], None))
         if answer.failure:
             raise answer.failure.exception()
         session.has_workers = True
@@ -72,7 +72,7 @@ def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator
             yield
         finally:
             if not session.dismissed:
-                session.ask(Disband())
+                session.ask(StopWorkers())
             session.has_workers = False
 
 
@@ -157,7 +157,9 @@ def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:
     free, total = ray.available_resources(), ray.cluster_resources()
     there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in wanted)
     text = f"waits for Ray, which cannot place a task or actor that needs {wanted}."
-    session.send(Remark(f"{text} Free in the cluster: {there}. Leave room beside the trials."))
+    session.send(
+        TrialWarning(f"{text} Free in the cluster: {there}. Leave room beside the trials.")
+    )
 
 
 def _wrap_fit(module: Any) -> None:

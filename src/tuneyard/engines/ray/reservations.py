@@ -80,7 +80,7 @@ class Reservations:
             if now - piece.idle_since > _IDLE:
                 self._remove(piece)
 
-    def cede(self, claim: int, shares: Sequence[Share]) -> None:
+    def hand_over(self, claim: int, shares: Sequence[Share]) -> None:
         """Give up pieces that cover the shares, and go on counting those as ours."""
         if not shares:  # The core still takes them for ours, so they are reserved again.
             for share in filter(None, self._ceded.pop(claim, ())):

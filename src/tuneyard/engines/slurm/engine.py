@@ -11,13 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from tuneyard.agent import logs
-from tuneyard.agent.messages import Notice, ToAgent
+from tuneyard.agent.messages import AgentWarning, ToAgent
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Idle, Recall, Withheld
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
-from tuneyard.engines.base import Books, Capacity, Engine, FromEngine
-from tuneyard.engines.remote_agents import Fleet
+from tuneyard.engines.base import Capacity, CapacityDemand, Engine, FromEngine
+from tuneyard.engines.remote_agents import RemoteAgents
 from tuneyard.engines.slurm import commands
 from tuneyard.engines.slurm.jobs import ENDED, Job, Queue
 from tuneyard.engines.slurm.settings import Slurm
@@ -78,7 +78,9 @@ class SlurmEngine(Engine):
             stale.unlink()
         self._name = f"tuneyard-{hashlib.sha256(bytes(experiment.resolve())).hexdigest()[:10]}"
         host = self._settings.driver_host or socket.gethostname()
-        self._fleet = Fleet(host, program, *self._options, bind=self._settings.driver_host or "")
+        self._fleet = RemoteAgents(
+            host, program, *self._options, bind=self._settings.driver_host or ""
+        )
         self._queue, self._open = Queue(self._name), True
 
     def send(self, message: ToAgent) -> None:
@@ -95,10 +97,10 @@ class SlurmEngine(Engine):
         # A recall comes first, so that the exits which it has caused are not taken for failures.
         return [*self._changes(), *heard, *news]
 
-    def balance(self, books: Books) -> list[Capacity]:
+    def balance(self, demand: CapacityDemand) -> list[Capacity]:
         now, changes = time.monotonic(), []
-        wanted = {share.node for need in books.needs for share in need.shares}
-        spare = {share.node: share for share in books.spare}
+        wanted = {share.node for need in demand.needs for share in need.shares}
+        spare = {share.node: share for share in demand.spare}
         for node, slot in self._slots.items():
             if slot.job is None:
                 if node in wanted and now >= slot.resting_until and not slot.retired:
@@ -160,7 +162,9 @@ class SlurmEngine(Engine):
                 self._queue.cancel(job)
         elif remote.cards is None:
             if job.state == "PENDING" and job.reason and now - job.submitted > _WORTH_TELLING:
-                self._news.append(Notice(f"A job is pending. Slurm's reason is {job.reason}."))
+                self._news.append(
+                    AgentWarning(f"A job is pending. Slurm's reason is {job.reason}.")
+                )
         else:
             if slot.up_since is None:
                 slot.up_since, slot.unwanted_since, self._false_starts = now, None, 0
@@ -209,7 +213,7 @@ class SlurmEngine(Engine):
         slot.retired = reason
         if all(other.retired for other in self._slots.values()):
             raise TuneError(f"{reason} No other job can run. Go on later with Tuner.restore().")
-        self._news.append(Notice(reason))
+        self._news.append(AgentWarning(reason))
 
     def _changes(self) -> list[Capacity]:
         changes = []

@@ -11,9 +11,9 @@ from plotly.colors import qualitative
 from tuneyard.common.nested import flatten, number
 from tuneyard.model.history import Sample
 from tuneyard.model.trial import Trial
-from tuneyard.ui.record import Record
+from tuneyard.ui.experiment_view import ExperimentView
 from tuneyard.ui.report.timeline import Timeline
-from tuneyard.ui.tally import params
+from tuneyard.ui.summary import params
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def memory(samples: Sequence[Sample], line: Timeline) -> Any:
     return figure if figure.data else None
 
 
-def curves(record: Record, ranked: list[Trial], metric: str) -> Any:
+def curves(record: ExperimentView, ranked: list[Trial], metric: str) -> Any:
     figure = _figure(380, "step").update_yaxes(title=html.escape(metric))
     background: list[tuple[int | None, float | None]] = []
     for trial in _thinned(ranked[_BEST:], _OTHERS):
@@ -141,7 +141,7 @@ def hyperparameters(ranked: list[Trial], scores: dict[Trial, float], metric: str
         yield figure.update_xaxes(type="log" if wide else "linear" if numeric else "category")
 
 
-def _curve(record: Record, trial: Trial, metric: str) -> list[tuple[int, float]]:
+def _curve(record: ExperimentView, trial: Trial, metric: str) -> list[tuple[int, float]]:
     values = (
         (step, number(flatten(result).get(metric)))
         for step, result in record.journal.results(trial)

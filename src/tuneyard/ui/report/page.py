@@ -15,15 +15,15 @@ from tuneyard.core.resources import WHOLE
 from tuneyard.model.trial import Trial
 from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.ui import status
-from tuneyard.ui.record import Record
+from tuneyard.ui.experiment_view import ExperimentView
 from tuneyard.ui.report import figures, timeline
 
 _MAX_COLUMNS = 30
 
 
-def render(record: Record, metric: str | None = None, mode: str | None = None) -> str:
-    asked, metric = metric, metric or record.outlook.metric or _first_metric(record.trials)
-    mode = mode or (record.outlook.mode if metric == record.outlook.metric else None) or "min"
+def render(record: ExperimentView, metric: str | None = None, mode: str | None = None) -> str:
+    asked, metric = metric, metric or record.snapshot.metric or _first_metric(record.trials)
+    mode = mode or (record.snapshot.mode if metric == record.snapshot.metric else None) or "min"
     found = {
         t: number(flatten(t.last_result).get(metric, t.scores.get(metric))) for t in record.trials
     }
@@ -38,7 +38,7 @@ def render(record: Record, metric: str | None = None, mode: str | None = None) -
         )
     scores = {t: score for t, score in found.items() if score is not None and math.isfinite(score)}
     ranked = sorted(scores, key=lambda trial: -merit(scores[trial], mode))
-    line = timeline.build(record.journal.events(), record.outlook.nodes, record.outlook.time)
+    line = timeline.build(record.journal.events(), record.snapshot.nodes, record.snapshot.time)
     charts = {
         "timeline": [figures.timeline(line)] if line.lanes else [],
         "memory": list(filter(None, [figures.memory(record.journal.samples(), line)])),
@@ -94,7 +94,7 @@ def _span(seconds: float) -> str:
 
 
 def _table(
-    record: Record, trials: list[Trial], scores: dict[Trial, float], metric: str
+    record: ExperimentView, trials: list[Trial], scores: dict[Trial, float], metric: str
 ) -> dict[str, Any]:
     names = list({name: None for trial in trials for name in trial.evaluated_params})[:_MAX_COLUMNS]
     facts = status.as_data(record)["trials"]

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import GPU, Share, format_amount
-from tuneyard.model.status import Outlook
+from tuneyard.model.status import StatusSnapshot
 from tuneyard.model.trial import Trial
 from tuneyard.store import experiment, lock
 from tuneyard.store.journal import Journal
 
 
 @dataclass(frozen=True)
-class Record:
+class ExperimentView:
     folder: Path
     state: str
-    outlook: Outlook
+    snapshot: StatusSnapshot
     trials: list[Trial]
     journal: Journal
 
@@ -33,7 +33,7 @@ class Record:
         raise TuneError(f"{self.folder} has no trial {name!r}; {known}.")
 
     def describe(self, shares: list[Share]) -> str:
-        cards = {node.node: list(node.gpus) for node in self.outlook.nodes}
+        cards = {node.node: list(node.gpus) for node in self.snapshot.nodes}
         words = []
         for share in shares:
             parts = [format_amount(name, amount) for name, amount in share.amounts.items()]
@@ -46,7 +46,7 @@ class Record:
 
 
 @contextlib.contextmanager
-def opened(folder: Path) -> Iterator[Record]:
+def opened(folder: Path) -> Iterator[ExperimentView]:
     """It runs none of the experiment's code, and so is safe on anybody's folder."""
     if not experiment.exists(folder):
         below = [path.parent.name for path in folder.glob("*/journal.db")]
@@ -54,6 +54,6 @@ def opened(folder: Path) -> Iterator[Record]:
         raise TuneError(f"{folder} holds no experiment: give storage_path/name.{hint}")
     was_live = lock.is_held(folder)
     with experiment.read(folder) as journal:
-        outlook = journal.outlook()
-        state = "running" if was_live else outlook.ended or "crashed"
-        yield Record(folder, state, outlook, journal.trials(unpickle=False), journal)
+        snapshot = journal.snapshot()
+        state = "running" if was_live else snapshot.ended or "crashed"
+        yield ExperimentView(folder, state, snapshot, journal.trials(unpickle=False), journal)

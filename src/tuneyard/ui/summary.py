@@ -13,7 +13,7 @@ from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, format_bytes
 from tuneyard.model.trial import Trial
 
 
-class Tally:
+class ProgressSummary:
     def __init__(
         self,
         folder: Path,
