@@ -14,12 +14,12 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
 from tuneyard.driver.control import Control
 from tuneyard.driver.plan import Plan
+from tuneyard.driver.policy_states import PolicyStates
 from tuneyard.model.trial import EndReason, Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.search.searcher import Searcher
 from tuneyard.store.experiment import Experiment
-from tuneyard.store.states import StateKeeper, UnsavableError
 
 SEARCHER_PATIENCE = 30.0
 """Seconds that a searcher may go on having no suggestion, when no trial is left to wait for."""
@@ -30,8 +30,6 @@ _DECISIONS = [
     TrialScheduler.STOP,
     TrialScheduler.NOOP,
 ]
-_SLOW_SAVING = 5.0
-"""Seconds of saving one object's state, after which it is named if that is much of the run."""
 
 
 class Advisors:
@@ -48,27 +46,10 @@ class Advisors:
         self._experiment = experiment
         self._controller = controller
         self._notices = notices
-        self._keeper = StateKeeper(experiment.journal, experiment.trials, controller)
-        self._began = time.monotonic()
-        self._saving_time: dict[str, float] = {}
+        self.states = PolicyStates(plan, experiment, controller, notices, others)
         self._others = others
-        self._holders: dict[str, Stateful] = {
-            **others,
-            "searcher": plan.searcher,
-            "scheduler": plan.scheduler,
-            **({"stopper": plan.stopper} if plan.stopper else {}),
-            **{
-                f"callback {index}": callback
-                for index, callback in enumerate(plan.callbacks)
-                if type(callback).get_state is not Callback.get_state
-            },
-        }
-        self._consulted = set(self._holders)
         self._searcher_finished = False
         self._silent_since: float | None = None
-        with experiment.explained():
-            for name, holder in self._holders.items():
-                self._keeper.load(name, holder)
         self._note_if_spent()
 
     def suggest(self, trial_id: str, idle: bool) -> Config | None:
@@ -102,7 +83,7 @@ class Advisors:
         """Let a result decide its trial's fate. Only the stopper hears of a repeated step."""
         control, stopper = self._controller, self._plan.stopper
         if stopper:
-            self._consulted.add("stopper")
+            self.states.touch("stopper")
         if (stopper and stopper(trial.trial_id, result)) or result["done"]:
             control.end_trial(trial, EndReason.CONDITION)
         if repeat or trial.ending:
@@ -130,18 +111,19 @@ class Advisors:
             control.resume_trial(trial)
         # It is asked on every turn, and mostly has nothing to say.
         if control.has_wishes:
-            self._consulted.add("scheduler")
+            self.states.touch("scheduler")
 
     def paused(self, trial: Trial, paused: bool) -> None:
         self._ask("searcher", Searcher.on_pause if paused else Searcher.on_unpause, trial.trial_id)
 
     def others_changed(self) -> None:
-        self._consulted.update(self._others)
+        for name in self._others:
+            self.states.touch(name)
 
     def stop_all(self) -> bool:
         if self._plan.stopper is None:
             return False
-        self._consulted.add("stopper")
+        self.states.touch("stopper")
         return self._plan.stopper.stop_all()
 
     def concluded(self, trial: Trial, was_running: bool) -> None:
@@ -167,33 +149,8 @@ class Advisors:
     def call_back(self, hook: str, **arguments: Any) -> None:
         for index, callback in enumerate(self._plan.callbacks):
             if getattr(type(callback), hook) is not getattr(Callback, hook):
-                self._consulted.add(f"callback {index}")
+                self.states.touch(f"callback {index}")
             getattr(callback, hook)(**arguments)
-
-    def save(self) -> None:
-        for name in self._consulted & self._holders.keys():
-            try:
-                self._save(name)
-            except UnsavableError as error:
-                self._notices.warn_once(
-                    name,
-                    f"Cannot save the state of {type(self._holders.pop(name)).__name__}: {error}. "
-                    "A restore will find it as it was before. To fix that, give it get_state() "
-                    "and set_state().",
-                )
-        self._consulted.clear()
-
-    def _save(self, name: str) -> None:
-        began, holder = time.monotonic(), self._holders[name]
-        with self._experiment.explained():
-            self._keeper.save(name, holder)
-        spent = self._saving_time[name] = self._saving_time.get(name, 0) + time.monotonic() - began
-        if spent > max(_SLOW_SAVING, (began - self._began) / 3):
-            self._notices.warn_once(
-                f"slow {name}",
-                f"Saving the state of {type(holder).__name__} after each result has taken "
-                f"{spent:.0f} s so far. Give it a get_state() that returns only what it needs.",
-            )
 
     def _note_if_spent(self) -> None:
         count, made = self._plan.trial_count, len(self._experiment.trials)
@@ -203,7 +160,7 @@ class Advisors:
         """Call a hook. One that is left as in the base class changes no state worth saving."""
         method = getattr(getattr(self._plan, name), hook.__name__)
         if getattr(method, "__func__", None) is not hook:
-            self._consulted.add(name)
+            self.states.touch(name)
         answer = method(*arguments, **keywords)
         while self._controller.rungs:
             self._ask("searcher", Searcher.on_rung, *self._controller.rungs.popleft())

@@ -11,33 +11,28 @@ from tuneyard.common.errors import StorageError, TuneError
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.machine import Core
-from tuneyard.driver import standalone_services
+from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.loop import Driver
-from tuneyard.driver.plan import Plan, RestoreOptions
+from tuneyard.driver.plan import Plan
 from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
 from tuneyard.driver.supply import equip
 from tuneyard.engines.base import Engine
 from tuneyard.model.trial import Trial
-from tuneyard.store.experiment import Experiment
 from tuneyard.trial.libraries import libraries_behind
 from tuneyard.trial.program import Program, launch_setting, write_payload
 
 _PAYLOADS = ".trainable-*"
 
 
-def run(plan: Plan, engine: Engine, folder: Path, start: bytes | RestoreOptions) -> list[Trial]:
+def run(plan: Plan, engine: Engine, folder: Path, start: restore.Start) -> list[Trial]:
     """Run an experiment: a new one, given the settings to store with it, or a restored one."""
     notices = Notices()
-    meta = None
-    if isinstance(start, bytes):
-        name, prefix = plan.trainable_name.encode(), os.urandom(3).hex()[:5].encode()
-        meta = {"settings": start, "trainable": name, "prefix": prefix}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_removed_if_empty(folder))
         core = _core(plan, engine)
         program = stack.enter_context(_program(plan, folder))
-        experiment = stack.enter_context(Experiment(folder, notices, meta))
+        experiment = stack.enter_context(restore.open_experiment(folder, plan, start, notices))
         for stale in set(folder.glob(_PAYLOADS)) - {Path(program.payload)}:
             stale.unlink(missing_ok=True)
         interrupts = stack.enter_context(Interrupts())
@@ -46,9 +41,7 @@ def run(plan: Plan, engine: Engine, folder: Path, start: bytes | RestoreOptions)
         engine.start(program)
         how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
         try:
-            Driver(registry, engine).run(
-                start if isinstance(start, RestoreOptions) else RestoreOptions(), interrupts
-            )
+            Driver(registry, engine).run(start, interrupts)
         except KeyboardInterrupt:
             notices.warn_once("interrupted", f"Interrupted. {how_to_go_on}")
             raise

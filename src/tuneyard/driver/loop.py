@@ -14,12 +14,11 @@ from tuneyard.core.commands import Dismiss, Start
 from tuneyard.core.demand import MAX_NEEDS
 from tuneyard.core.events import Draining
 from tuneyard.core.resources import Request
-from tuneyard.driver import standalone_services
+from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.desk import Desk
 from tuneyard.driver.factory import TrialFactory
 from tuneyard.driver.intake import hear
 from tuneyard.driver.orders import for_agent
-from tuneyard.driver.plan import RestoreOptions
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.supply import Supply
@@ -58,10 +57,10 @@ class Driver:
         self._deadline = math.inf
         self._stalled_since = math.inf
 
-    def run(self, restore_options: RestoreOptions, interrupts: Interrupts) -> None:
+    def run(self, start: restore.Start, interrupts: Interrupts) -> None:
         with standalone_services.serving(self._desk):
             try:
-                self._run_trials(restore_options, interrupts)
+                self._run_trials(start, interrupts)
                 self._advisors.call_back("on_experiment_end", trials=self._experiment.trials)
                 self._note("interrupted" if self._core.draining else "finished")
                 self._commit()
@@ -77,7 +76,7 @@ class Driver:
                     self._experiment.discard_staged(trial)
         self._registry.watch.check(over=not self._core.draining)
 
-    def _run_trials(self, restore_options: RestoreOptions, interrupts: Interrupts) -> None:
+    def _run_trials(self, start: restore.Start, interrupts: Interrupts) -> None:
         registry, plan = self._registry, self._registry.plan
         self._advisors.call_back(
             "setup",
@@ -89,7 +88,7 @@ class Driver:
         try:
             self._window.open()
             for trial in self._experiment.trials:
-                registry.take_up(trial, restore_options)
+                registry.take_up(trial, start)
             heard = self._poll(0)
             while self._turn(heard, interrupts):
                 if time.monotonic() > self._deadline:
@@ -274,7 +273,7 @@ class Driver:
             self._registry.tell(Draining())
 
     def _commit(self) -> None:
-        self._advisors.save()
+        self._advisors.states.save()
         self._experiment.commit()
 
     def _dispatch(self) -> None:

@@ -52,12 +52,3 @@ class Plan:
 
     def resources_for(self, config: Config) -> PlacementGroupFactory:
         return self.resources(config) if callable(self.resources) else self.resources
-
-
-@dataclass(frozen=True)
-class RestoreOptions:
-    """Which of an earlier run's trials a restore takes up."""
-
-    resume_unfinished: bool = True
-    resume_errored: bool = False
-    restart_errored: bool = False

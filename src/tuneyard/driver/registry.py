@@ -23,12 +23,12 @@ from tuneyard.core.commands import (
 from tuneyard.core.events import Event, Outdated, Submitted
 from tuneyard.core.lifecycle import Goal, Phase
 from tuneyard.core.machine import Core
-from tuneyard.driver import standalone_services
+from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.advisors import Advisors
 from tuneyard.driver.control import Control
 from tuneyard.driver.disk import DiskBudget
 from tuneyard.driver.nesting import Nesting
-from tuneyard.driver.plan import Plan, RestoreOptions
+from tuneyard.driver.plan import Plan
 from tuneyard.driver.shares import Shares
 from tuneyard.driver.watch import MetricWatch
 from tuneyard.model.status import MemoryUse
@@ -65,7 +65,7 @@ class Registry:
         self.disk = DiskBudget(plan, experiment, notices)
         sizers = {f"sizer {name}": sizer for name, sizer in self.shares.sizers.items()}
         self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
-        self.prefix = experiment.journal.meta()["prefix"].decode()
+        self.prefix = experiment.prefix
         folder = experiment.folder / f"services_{self.prefix}"
         self.nesting = Nesting(
             core, self.tell, folder, os.urandom(4).hex(), standalone_services.look_up
@@ -93,30 +93,15 @@ class Registry:
         self.grant_wishes()
         self._apply(self.core.decide())
 
-    def take_up(self, trial: Trial, restore_options: RestoreOptions) -> None:
+    def take_up(self, trial: Trial, start: restore.Start) -> None:
         """Hand a trial of an earlier run to the core, if it is to run again."""
-        revived = trial.status == Trial.ERROR and (
-            restore_options.resume_errored or restore_options.restart_errored
-        )
-        if trial.is_finished() and not revived:
+        if not restore.prepare(trial, self.experiment, start, self.notices):
             self._summary.update(trial)
             return
-        self.experiment.repair(trial)
         if trial.status == Trial.PAUSED:
             self._resting.add(trial)
-        if revived:
-            trial.ending, trial.num_failures = None, 0
-            if restore_options.restart_errored:
-                trial.resume_from, trial.last_result, trial.scores = None, {}, {}
-                trial.resized = False
-                self.experiment.cut_history(trial, 0)
-            elif trial.next_checkpoint and not trial.checkpoints:
-                self.notices.warn_once(
-                    f"dropped {trial}", f"{trial} starts afresh: its checkpoints were dropped."
-                )
+        if trial.status == Trial.ERROR:
             self.advisors.added(trial)
-        elif not restore_options.resume_unfinished:
-            trial.ending = trial.ending or EndReason.CONDITION
         trial.status = Trial.PENDING
         trial.resized &= not self.core.ledger.why_never(as_request(trial.placement_group_factory))
         if not trial.resized:

@@ -89,6 +89,7 @@ class Experiment:
             self.journal.check()
             self._connection.execute("PRAGMA journal_mode = WAL")
             self.trials = self.journal.trials()
+            self.prefix = self.journal.meta()["prefix"].decode()
             self._undo = undo.pop_all()
         self.edits: set[tuple[int, str]] = set()
         for trial in self.trials:

@@ -11,7 +11,7 @@ from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
 from tuneyard.driver import launch, runtime
-from tuneyard.driver.plan import RestoreOptions
+from tuneyard.driver.restore import RestoreOptions
 from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
 from tuneyard.store import experiment

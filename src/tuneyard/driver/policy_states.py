@@ -1,0 +1,80 @@
+"""Saving the state of the searcher, scheduler, stopper and callbacks with each commit."""
+
+import time
+from collections.abc import Mapping
+
+from tuneyard.common.notices import Notices
+from tuneyard.common.state import Stateful
+from tuneyard.driver.plan import Plan
+from tuneyard.policies.callback import Callback
+from tuneyard.store.experiment import Experiment
+from tuneyard.store.states import StateKeeper, UnsavableError
+
+_SLOW_SAVING = 5.0
+"""Seconds of saving one object's state, after which it is named if that is much of the run."""
+
+
+class PolicyStates:
+    """Loads each policy's stored state at the start, and saves those that have been called since.
+
+    A state goes into the transaction that holds the results it came from, so a restore finds the
+    two in step.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        experiment: Experiment,
+        controller: object,
+        notices: Notices,
+        others: Mapping[str, Stateful],
+    ) -> None:
+        self._experiment = experiment
+        self._notices = notices
+        self._keeper = StateKeeper(experiment.journal, experiment.trials, controller)
+        self._began = time.monotonic()
+        self._saving_time: dict[str, float] = {}
+        self._holders: dict[str, Stateful] = {
+            **others,
+            "searcher": plan.searcher,
+            "scheduler": plan.scheduler,
+            **({"stopper": plan.stopper} if plan.stopper else {}),
+            **{
+                f"callback {index}": callback
+                for index, callback in enumerate(plan.callbacks)
+                if type(callback).get_state is not Callback.get_state
+            },
+        }
+        self._consulted = set(self._holders)
+        with experiment.explained():
+            for name, holder in self._holders.items():
+                self._keeper.load(name, holder)
+
+    def touch(self, name: str) -> None:
+        """Note that a policy has been called, and so may have changed."""
+        self._consulted.add(name)
+
+    def save(self) -> None:
+        for name in self._consulted & self._holders.keys():
+            try:
+                self._save(name)
+            except UnsavableError as error:
+                self._notices.warn_once(
+                    name,
+                    f"Cannot save the state of {type(self._holders.pop(name)).__name__}: {error}. "
+                    "A restore will find it as it was before. To fix that, give it get_state() "
+                    "and set_state().",
+                )
+        self._consulted.clear()
+
+    def _save(self, name: str) -> None:
+        began, holder = time.monotonic(), self._holders[name]
+        with self._experiment.explained():
+            self._keeper.save(name, holder)
+        spent = self._saving_time[name] = self._saving_time.get(name, 0) + time.monotonic() - began
+        if spent > max(_SLOW_SAVING, (began - self._began) / 3):
+            self._notices.warn_once(
+                f"slow {name}",
+                f"Saving the state of {type(holder).__name__} after each result has taken "
+                f"{spent:.0f} s so far. Give it a get_state() that returns only what it needs.",
+            )
