@@ -181,6 +181,6 @@ def test_a_searcher_that_never_suggests_cannot_hang_the_run(sweep, monkeypatch, 
         def suggest(self, trial_id):
             return None
 
-    monkeypatch.setattr("tuneyard.driver.advisors.SEARCHER_PATIENCE", 0)
+    monkeypatch.setattr("tuneyard.driver.policy_caller.SEARCHER_PATIENCE", 0)
     assert len(sweep(lambda config: None, search_alg=Silent())) == 0
     assert "Searcher.FINISHED" in caplog.text

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import assert_never
 
-from tuneyard.core import claims, demand, events, explaining, recalls
+from tuneyard.core import claims, demand, events, recalls, wait_reasons
 from tuneyard.core.admission import Rank
+from tuneyard.core.advancing import INTERRUPTED, RESIZED, settle
 from tuneyard.core.commands import Command, Evicted, Warned
 from tuneyard.core.lifecycle import Goal, Outcome, Phase, Process, TrialState
 from tuneyard.core.resources import MEMORY, Need, Request, Share
-from tuneyard.core.settling import INTERRUPTED, RESIZED, settle
 from tuneyard.core.starting import admit, serve, unblock_claims
 from tuneyard.core.state import Rules, State
 
@@ -79,7 +79,7 @@ class Core:
 
     def why_waiting(self, trial: TrialState | None, upcoming: Request) -> str:
         """What a trial waits for or, with None, what the next one would."""
-        return explaining.why_waiting(self._state, trial, upcoming)
+        return wait_reasons.why_waiting(self._state, trial, upcoming)
 
     def owed(self) -> list[Share]:
         """What we hold beyond our grants, on each node."""

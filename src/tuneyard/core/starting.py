@@ -1,6 +1,6 @@
 """Starting and waking the trials that have room, and making room when none will come by itself."""
 
-from tuneyard.core import claims, yielding
+from tuneyard.core import claims, preemption
 from tuneyard.core.admission import Booking
 from tuneyard.core.commands import Start, Unpaused, Warned
 from tuneyard.core.lifecycle import Goal, Phase, Process, Purpose, TrialState
@@ -25,18 +25,18 @@ def unblock_claims(state: State) -> None:
     if contenders := state.admission.contenders():
         if state.engine_may_help(lambda: state.admission.find_claim(contenders[0])):
             return
-        deadlocked = yielding.is_deadlocked(state)
+        deadlocked = preemption.is_deadlocked(state)
         if deadlocked:
             claims.recheck(state)
             if (
                 state.stirred
-                or not yielding.is_deadlocked(state)
+                or not preemption.is_deadlocked(state)
                 or serve(state, 0, in_order=False)
             ):
                 return
         # Workers can wait for trials to end. A service may be what lets them end.
         if deadlocked or contenders[0].purpose is Purpose.SERVICE:
-            yielding.make_room(state, contenders[0], deadlocked)
+            preemption.make_room(state, contenders[0], deadlocked)
 
 
 def serve(state: State, slots: int | None, in_order: bool) -> bool:
@@ -110,7 +110,7 @@ def _break_deadlock(state: State, blocked: TrialState, reason: str) -> None:
         paused[0].goal = Goal.RUN
         state.rest(paused[0], "resumed to break a deadlock")
     elif not (
-        state.draining or yielding.restart_for(state, blocked, holders) or state.ledger.withheld()
+        state.draining or preemption.restart_for(state, blocked, holders) or state.ledger.withheld()
     ):
         way_out = "Ask for a smaller share, or call tuneyard.init(wait_for_memory=False)."
         text = f"waits for other programs to free memory. It {reason}. {way_out}"

@@ -8,7 +8,7 @@ from tuneyard.core.commands import Changed, Command, Dismiss, Order
 from tuneyard.core.events import Recall
 from tuneyard.core.ledger import Ledger
 from tuneyard.core.lifecycle import Claim, Goal, Phase, Process, TrialState
-from tuneyard.core.parking import Parking
+from tuneyard.core.paused_memory import Parking
 from tuneyard.core.resources import Share
 
 

@@ -12,11 +12,11 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.machine import Core
 from tuneyard.driver import restore, standalone_services
+from tuneyard.driver.capacity import equip
 from tuneyard.driver.loop import Driver
 from tuneyard.driver.plan import Plan
 from tuneyard.driver.registry import Registry, never_runs
 from tuneyard.driver.signals import Interrupts
-from tuneyard.driver.supply import equip
 from tuneyard.engines.base import Engine
 from tuneyard.model.trial import Trial
 from tuneyard.trial.libraries import libraries_behind

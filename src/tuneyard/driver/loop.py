@@ -15,14 +15,14 @@ from tuneyard.core.demand import MAX_NEEDS
 from tuneyard.core.events import Draining
 from tuneyard.core.resources import Request
 from tuneyard.driver import restore, standalone_services
-from tuneyard.driver.desk import Desk
-from tuneyard.driver.factory import TrialFactory
-from tuneyard.driver.intake import hear
+from tuneyard.driver.capacity import CapacityBalancer
+from tuneyard.driver.children.service_requests import ServiceRequests
 from tuneyard.driver.orders import for_agent
 from tuneyard.driver.registry import Registry
 from tuneyard.driver.signals import GRACE, Interrupts
-from tuneyard.driver.supply import Supply
-from tuneyard.driver.window import Window
+from tuneyard.driver.status_writer import Window
+from tuneyard.driver.trial_factory import TrialFactory
+from tuneyard.driver.trial_messages import hear
 from tuneyard.engines.base import Capacity, Engine, FromEngine
 from tuneyard.model.trial import EndReason, Trial
 from tuneyard.trial.messages import DiskGranted, Exit
@@ -44,8 +44,8 @@ class Driver:
         self._advisors = registry.advisors
         experiment = self._experiment = registry.experiment
         self._helpers = registry.nesting.helpers
-        self._desk = Desk(str(experiment.folder), registry.nesting, self._pump)
-        self._supply = Supply(engine, self._core, experiment.trials)
+        self._desk = ServiceRequests(str(experiment.folder), registry.nesting, self._pump)
+        self._supply = CapacityBalancer(engine, self._core, experiment.trials)
         self._window = Window(registry)
         self._searcher_is_silent = False
         self._unheard: list[FromEngine] = []

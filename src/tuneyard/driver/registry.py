@@ -24,13 +24,13 @@ from tuneyard.core.events import Event, Outdated, Submitted
 from tuneyard.core.lifecycle import Goal, Phase
 from tuneyard.core.machine import Core
 from tuneyard.driver import restore, standalone_services
-from tuneyard.driver.advisors import Advisors
-from tuneyard.driver.control import Control
+from tuneyard.driver.children.router import ChildRouter
+from tuneyard.driver.controller import TrialController
 from tuneyard.driver.disk import DiskBudget
-from tuneyard.driver.nesting import Nesting
+from tuneyard.driver.metric_check import MetricCheck
 from tuneyard.driver.plan import Plan
-from tuneyard.driver.shares import Shares
-from tuneyard.driver.watch import MetricWatch
+from tuneyard.driver.policy_caller import PolicyCaller
+from tuneyard.driver.trial_resources import TrialResources
 from tuneyard.model.status import MemoryUse
 from tuneyard.model.trial import EndReason, Failure, Trial
 from tuneyard.store.experiment import Experiment
@@ -60,17 +60,17 @@ class Registry:
         self.experiment = experiment
         self.core = core
         self.notices = notices
-        self.control = Control(experiment, core, notices)
-        self.shares = Shares(plan, core, notices)
+        self.control = TrialController(experiment, core, notices)
+        self.shares = TrialResources(plan, core, notices)
         self.disk = DiskBudget(plan, experiment, notices)
         sizers = {f"sizer {name}": sizer for name, sizer in self.shares.sizers.items()}
-        self.advisors = Advisors(plan, experiment, self.control, notices, sizers)
+        self.advisors = PolicyCaller(plan, experiment, self.control, notices, sizers)
         self.prefix = experiment.prefix
         folder = experiment.folder / f"services_{self.prefix}"
-        self.nesting = Nesting(
+        self.nesting = ChildRouter(
             core, self.tell, folder, os.urandom(4).hex(), standalone_services.look_up
         )
-        self.watch = MetricWatch(plan, experiment.trials, notices)
+        self.watch = MetricCheck(plan, experiment.trials, notices)
         self._summary = ProgressSummary(
             experiment.folder, plan.trial_count, plan.metric, plan.mode, core.ledger.usage
         )

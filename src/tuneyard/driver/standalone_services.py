@@ -16,9 +16,9 @@ from tuneyard.core.machine import Core
 from tuneyard.core.resources import Share
 from tuneyard.core.state import Rules
 from tuneyard.driver import runtime
-from tuneyard.driver.desk import Desk
-from tuneyard.driver.nesting import Nesting
-from tuneyard.driver.supply import Supply, equip
+from tuneyard.driver.capacity import CapacityBalancer, equip
+from tuneyard.driver.children.router import ChildRouter
+from tuneyard.driver.children.service_requests import ServiceRequests
 from tuneyard.engines.base import Capacity, Engine
 from tuneyard.trial import service_client
 from tuneyard.trial.messages import Answer, ServiceRequest
@@ -28,10 +28,10 @@ _TICK = 0.02
 
 _lock = threading.Lock()
 _standing: "_Standing | None" = None
-_experiments: list[Desk] = []
+_experiments: list[ServiceRequests] = []
 
 
-def desk() -> Desk:
+def desk() -> ServiceRequests:
     """That of the running experiment, or else the program's own."""
     global _standing
     with _lock:
@@ -42,7 +42,7 @@ def desk() -> Desk:
 
 
 @contextlib.contextmanager
-def serving(experiment: Desk) -> Iterator[None]:
+def serving(experiment: ServiceRequests) -> Iterator[None]:
     _experiments.append(experiment)
     try:
         yield
@@ -76,15 +76,15 @@ class _Standing:
         self._engine = runtime.make_engine()
         self._core = Core(Rules())
         equip(self._core, self._engine)
-        self._supply = Supply(self._engine, self._core)
+        self._supply = CapacityBalancer(self._engine, self._core)
         self._folder = tempfile.mkdtemp(
             prefix=".tuneyard-services-", dir=_shared_folder(self._engine)
         )
         # Always the same run, so that a restored config's handle finds what the script makes again.
-        self.nesting = Nesting(
+        self.nesting = ChildRouter(
             self._core, self._tell, Path(self._folder), "program", lambda wanted: None
         )
-        self.desk = Desk(self._folder, self.nesting)
+        self.desk = ServiceRequests(self._folder, self.nesting)
         (payload := Path(self._folder, "empty")).touch()
         self._engine.start(Program(payload=str(payload), **launch_setting()))
         self._closing = threading.Event()

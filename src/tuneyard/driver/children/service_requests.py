@@ -6,15 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from tuneyard.common.errors import ServiceError
-from tuneyard.driver.nesting import Nesting
+from tuneyard.driver.children.router import ChildRouter
 from tuneyard.trial.messages import Answer, ServiceRequest
 
 
-class Desk:
+class ServiceRequests:
     """A `Directory` in front of a loop. `pump` is for callbacks, which run on the loop's thread."""
 
     def __init__(
-        self, folder: str, nesting: Nesting, pump: Callable[[], bool] | None = None
+        self, folder: str, nesting: ChildRouter, pump: Callable[[], bool] | None = None
     ) -> None:
         self.folder = folder
         self._services, self._shared = nesting.services, nesting.shared

@@ -14,7 +14,7 @@ from tuneyard.model.trial import EndReason, StoredCheckpoint, Trial
 from tuneyard.store.experiment import Experiment
 
 
-class Control:
+class TrialController:
     """The `Controller`. Wishes are queued, so that no scheduler is called from within itself."""
 
     def __init__(self, experiment: Experiment, core: Core, notices: Notices) -> None:
@@ -118,7 +118,7 @@ class Control:
         self.resume_trial(trial)
 
     @property
-    def _resource_updater(self) -> "Control":
+    def _resource_updater(self) -> "TrialController":
         return self
 
     def get_num_cpus(self) -> float:

@@ -17,7 +17,7 @@ _CAUTIOUS = {GPU: 1.0, MEMORY: 0.75}
 """Of what other programs leave: the share of a trial about which nothing is known."""
 
 
-class Shares:
+class TrialResources:
     def __init__(self, plan: Plan, core: Core, notices: Notices) -> None:
         self.sizers = {GPU: RightSizer(), MEMORY: RightSizer()}
         self._plan = plan

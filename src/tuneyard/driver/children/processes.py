@@ -41,7 +41,7 @@ class Claimant(Protocol):
 
 
 @dataclass
-class Helpers:
+class ChildProcesses:
     tell: Callable[[Event], None]
     notices: Notices = field(default_factory=Notices)
     outbox: list[ToAgent | HandOver] = field(default_factory=list)

@@ -12,7 +12,7 @@ from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
-from tuneyard.driver.control import Control
+from tuneyard.driver.controller import TrialController
 from tuneyard.driver.plan import Plan
 from tuneyard.driver.policy_states import PolicyStates
 from tuneyard.model.trial import EndReason, Trial
@@ -32,12 +32,12 @@ _DECISIONS = [
 ]
 
 
-class Advisors:
+class PolicyCaller:
     def __init__(
         self,
         plan: Plan,
         experiment: Experiment,
-        controller: Control,
+        controller: TrialController,
         notices: Notices,
         others: Mapping[str, Stateful],
     ) -> None:

@@ -9,7 +9,7 @@ from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Claimed, Released
 from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
-from tuneyard.driver.helpers import Helpers, assignment_for, refusal
+from tuneyard.driver.children.processes import ChildProcesses, assignment_for, refusal
 from tuneyard.driver.orders import BUSY_GRACE, UNWIND_GRACE
 from tuneyard.engines.base import HandOver
 from tuneyard.model.trial import Failure, Trial
@@ -24,8 +24,8 @@ from tuneyard.trial.messages import (
 )
 
 
-class Crew:
-    def __init__(self, helpers: Helpers, trial: Trial, wanted: WorkersRequest) -> None:
+class WorkerGroup:
+    def __init__(self, helpers: ChildProcesses, trial: Trial, wanted: WorkersRequest) -> None:
         self.owner = trial.number, trial.attempt
         self.answer: Answer | None = None
         """What the trial is to hear, once the core lets it go on."""

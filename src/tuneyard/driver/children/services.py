@@ -16,7 +16,7 @@ from tuneyard.common.text import file_name
 from tuneyard.core.events import Claimed, Released
 from tuneyard.core.lifecycle import Outcome, Purpose
 from tuneyard.core.resources import Share
-from tuneyard.driver.helpers import Asker, Helpers, assignment_for, refusal
+from tuneyard.driver.children.processes import Asker, ChildProcesses, assignment_for, refusal
 from tuneyard.driver.orders import BUSY_GRACE
 from tuneyard.model.trial import Failure
 from tuneyard.trial.messages import (
@@ -50,7 +50,7 @@ class _Record(msgspec.Struct):
 
 
 class Services:
-    def __init__(self, helpers: Helpers, folder: Path, run: str) -> None:
+    def __init__(self, helpers: ChildProcesses, folder: Path, run: str) -> None:
         """`run` tells these instances from those of another run."""
         self._helpers = helpers
         self._folder = folder
@@ -106,7 +106,7 @@ class Services:
 
 class Service:
     def __init__(
-        self, helpers: Helpers, name: str, record: _Record, folder: Path, owner: Asker | None
+        self, helpers: ChildProcesses, name: str, record: _Record, folder: Path, owner: Asker | None
     ) -> None:
         self.record = record
         self.owner = owner

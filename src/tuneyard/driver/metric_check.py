@@ -14,7 +14,7 @@ _RESULTS_BEFORE_WARNING = 100
 _TRIALS_BEFORE_ERROR = 5
 
 
-class MetricWatch:
+class MetricCheck:
     """A single result may lack a metric, as when validation runs less often than training."""
 
     def __init__(self, plan: Plan, trials: Iterable[Trial], notices: Notices) -> None:

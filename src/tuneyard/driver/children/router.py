@@ -8,9 +8,9 @@ from tuneyard.agent.messages import FromAgent, FromProcess, ProcessExited, ToPro
 from tuneyard.core import commands
 from tuneyard.core.events import Event
 from tuneyard.core.machine import Core
-from tuneyard.driver.crew import Crew
-from tuneyard.driver.helpers import Asker, Helpers
-from tuneyard.driver.services import Service, Services
+from tuneyard.driver.children.processes import Asker, ChildProcesses
+from tuneyard.driver.children.services import Service, Services
+from tuneyard.driver.children.worker_group import WorkerGroup
 from tuneyard.model.trial import Trial
 from tuneyard.trial.messages import (
     Answer,
@@ -21,7 +21,7 @@ from tuneyard.trial.messages import (
 )
 
 
-class Nesting:
+class ChildRouter:
     def __init__(
         self,
         core: Core,
@@ -31,10 +31,10 @@ class Nesting:
         shared: Callable[[ServiceRequest], Answer | None],
     ) -> None:
         """`shared` looks among the services that outlast the experiment."""
-        self.helpers = Helpers(tell)
+        self.helpers = ChildProcesses(tell)
         self.services = Services(self.helpers, folder, run)
         self._core = core
-        self._crews: dict[Asker, Crew] = {}
+        self._crews: dict[Asker, WorkerGroup] = {}
         self._held: defaultdict[Asker, list[ToProcess]] = defaultdict(list)
         """Answers that must wait until the core lets their attempt go on."""
         self._blocked: set[Asker] = set()
@@ -47,7 +47,7 @@ class Nesting:
         attempt = trial.number, trial.attempt
         match message:
             case WorkersRequest():
-                crew = self._crews[attempt] = Crew(self.helpers, trial, message)
+                crew = self._crews[attempt] = WorkerGroup(self.helpers, trial, message)
                 crew.ask()
             case WorkerMessage():
                 self._crews[attempt].deliver(message)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tuneyard.core.events import Event, Granted, Starved, Withheld
 from tuneyard.core.machine import Core
 from tuneyard.core.resources import Need, Request
-from tuneyard.driver.helpers import Helpers
+from tuneyard.driver.children.processes import ChildProcesses
 from tuneyard.engines.base import CapacityDemand, Engine, HandOver
 from tuneyard.model.trial import Trial
 
@@ -15,7 +15,7 @@ _PATIENCE = 5.0
 """Seconds that the most urgent need may go unmet before trials make way for each other."""
 
 
-class Supply:
+class CapacityBalancer:
     def __init__(self, engine: Engine, core: Core, trials: Sequence[Trial] = ()) -> None:
         self._trials = trials
         self._engine = engine
@@ -48,7 +48,7 @@ class Supply:
             yield Starved(starved)
         self._due = now + max(_INTERVAL, 5 * (time.monotonic() - now))
 
-    def dispatch(self, helpers: Helpers) -> None:
+    def dispatch(self, helpers: ChildProcesses) -> None:
         """Nothing here acknowledges a result, so it need not wait for a commit."""
         outbox, helpers.outbox = helpers.outbox, []
         for message in outbox:

@@ -14,7 +14,7 @@ from tuneyard.core.commands import (
     Warned,
 )
 from tuneyard.core.lifecycle import Footprint, Goal, Phase, Process, TrialState
-from tuneyard.core.parking import kept_while_parked
+from tuneyard.core.paused_memory import kept_while_parked
 from tuneyard.core.resources import format_bytes
 from tuneyard.core.state import State
 
