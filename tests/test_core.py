@@ -1,21 +1,29 @@
 import pytest
 
-from tuneyard.core.commands import Changed, Dismiss, Proceed, Save, Start
+from tuneyard.core.commands import Dismiss, Kill, Proceed, Save, Start
 from tuneyard.core.events import (
+    CardLimited,
     Draining,
     Exited,
     Granted,
+    Paused,
     Recall,
     Reported,
-    Seated,
-    Steered,
+    Resumed,
+    Stopped,
     Submitted,
     Withheld,
 )
-from tuneyard.core.lifecycle import Goal, Outcome, Phase
+from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.machine import Core
+from tuneyard.core.reasons import Verbatim
+from tuneyard.core.records import Report
 from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
+from tuneyard.ui.reasons import describe
+
+SAVED = Report(saved=True)
+RECALLED = Verbatim("its owner wants it")
 
 
 def machine(cpus=64, gpus=0, **rules):
@@ -66,7 +74,7 @@ def test_a_share_is_given_out_again_only_once_its_holder_has_gone():
     core = machine(gpus=1)
     submit(core, Request(gpus=(1000,)), Request(gpus=(1000,)))
     started(core)
-    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1), Steered(0, Goal.STOP))
+    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1), Stopped(0))
     assert started(core) == []
     core.handle(Exited(0, 1, Outcome.DISMISSED))
     assert started(core) == [1]
@@ -95,7 +103,8 @@ def test_messages_of_an_old_attempt_are_ignored():
 def test_a_wait_has_a_reason_with_the_amounts():
     core = machine(gpus=1)
     submit(core, Request(gpus=(600,)), Request(gpus=(600,)))
-    assert Changed(1, Phase.QUEUED, "needs 0.6 GPU; free on node: 0.4 GPU") in core.decide()
+    core.decide()
+    assert describe(core.trials[1].reason) == "needs 0.6 GPU; free on node: 0.4 GPU"
 
 
 def test_draining_lets_a_trial_go_only_at_a_checkpoint():
@@ -104,36 +113,36 @@ def test_draining_lets_a_trial_go_only_at_a_checkpoint():
     started(core)
     tell(core, Draining())
     assert tell(core, Reported(0, 1)) == [Proceed(0, 1, checkpoint_wanted=True)]
-    assert Save(0, 1) in tell(core, Reported(0, 1, can_save=True))
-    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1, saved=True))
+    assert Save(0, 1) in tell(core, Reported(0, 1, Report(can_save=True)))
+    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1, SAVED))
 
 
 def test_a_pause_that_is_lifted_in_the_same_turn_costs_nothing():
     core = machine()
     submit(core, cpus(1))
     started(core)
-    wishes = Steered(0, Goal.PAUSE), Steered(0, Goal.RUN)
-    assert tell(core, Reported(0, 1, saved=True), *wishes) == [Proceed(0, 1)]
+    requests = Paused(0), Resumed(0)
+    assert tell(core, Reported(0, 1, SAVED), *requests) == [Proceed(0, 1)]
 
 
 def test_a_resume_waits_for_the_old_process_to_exit_and_happens_once():
     core = machine(paused_memory=0)
     submit(core, cpus(1))
     started(core)
-    assert Dismiss(0, 1, True) in tell(core, Reported(0, 1, saved=True), Steered(0, Goal.PAUSE))
-    assert tell(core, Steered(0, Goal.RUN)) == []
+    assert Dismiss(0, 1, True) in tell(core, Reported(0, 1, SAVED), Paused(0))
+    assert tell(core, Resumed(0)) == []
     core.handle(Exited(0, 1, Outcome.DISMISSED))
     assert started(core) == [0]
     assert started(core) == []
 
 
-def test_a_card_takes_no_more_trials_than_it_has_seats():
+def test_a_card_takes_no_more_trials_than_its_limit():
     core = machine(gpus=1)
-    core.handle(Seated("node", "0", 2))
+    core.handle(CardLimited("node", "0", 2))
     submit(core, *[Request(gpus=(100,))] * 4)
     assert started(core) == [0, 1]
-    assert "would add no throughput" in core.trials[2].reason
-    core.handle(Seated("node", "0", 3))
+    assert "would add no throughput" in describe(core.trials[2].reason)
+    core.handle(CardLimited("node", "0", 3))
     assert started(core) == [2]
 
 
@@ -141,8 +150,8 @@ def test_a_recall_takes_only_the_trials_on_the_recalled_card():
     core = machine(cpus=4, gpus=2, paused_memory=0)
     submit(core, *[Request({"CPU": 1000}, (500,))] * 4)
     started(core)
-    recall = Withheld(Share("node", {"CPU": 2000}, {"0": 1000}), Recall("owner", overdue=True))
-    assert {c.trial for c in tell(core, recall) if isinstance(c, Dismiss)} == {0, 1}
+    recall = Withheld(Share("node", {"CPU": 2000}, {"0": 1000}), Recall(RECALLED, overdue=True))
+    assert {c.trial for c in tell(core, recall) if isinstance(c, Kill)} == {0, 1}
 
 
 def test_a_trial_that_never_saves_before_its_node_goes_fails_in_the_end():
@@ -150,7 +159,7 @@ def test_a_trial_that_never_saves_before_its_node_goes_fails_in_the_end():
     submit(core, cpus(1))
     for attempt in (1, 2, 3):
         assert started(core) == [0]
-        tell(core, Withheld(Share("node", {"CPU": 1000}), Recall("time is up", whole_node=True)))
+        tell(core, Withheld(Share("node", {"CPU": 1000}), Recall(RECALLED, whole_node=True)))
         tell(core, Exited(0, attempt, Outcome.LOST))
         core.handle(Withheld(Share("node")))
     assert not core.trials

@@ -22,7 +22,7 @@ from support import (
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.driver import loop
+from tuneyard.core import stalls
 from tuneyard.tune.experiment import Trial
 from tuneyard.tune.schedulers import HyperBandScheduler, TrialScheduler
 
@@ -158,10 +158,10 @@ def test_with_five_paused_and_one_stopped_all_resources_are_free(sweep, monkeypa
 
         def choose_trial_to_run(self, tune_controller):
             if tune_controller.stalled:
-                usage.append(tune_controller._core.ledger.usage()["CPU"])
+                usage.append(tune_controller._context.core.ledger.usage()["CPU"])
 
     usage = []
-    monkeypatch.setattr(loop, "SCHEDULER_PATIENCE", 0.2)
+    monkeypatch.setattr(stalls, "SCHEDULER_PATIENCE", 0.2)
     results = sweep(climb, {"rate": 1}, num_samples=6, scheduler=Abandons())
     assert usage[0] == (0, 2000)
     assert results.num_terminated == 6
@@ -190,7 +190,7 @@ def test_a_parked_trial_that_is_killed_resumes_from_its_checkpoint_without_a_fai
     class KillsFirst(Barrier):
         def choose_trial_to_run(self, tune_controller):
             (trial,) = tune_controller.get_live_trials()
-            if tune_controller.stalled and tune_controller._core.trials[0].process is None:
+            if tune_controller.stalled and tune_controller._context.core.trials[0].process is None:
                 return trial
             if tune_controller.stalled:
                 with contextlib.suppress(ProcessLookupError):

@@ -23,5 +23,5 @@ def service(
     if (directory := own_directory()) is None:
         from tuneyard.driver import standalone_services
 
-        directory = standalone_services.desk()
+        directory = standalone_services.service_requests()
     return find_service(directory, cls, name, resources, args, kwargs, scope)

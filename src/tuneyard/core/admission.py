@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from tuneyard.core import gangs
 from tuneyard.core.ledger import Ledger
-from tuneyard.core.lifecycle import Claim, Process, Purpose, TrialState
+from tuneyard.core.lifecycle import Busy, Halt
+from tuneyard.core.reasons import Purpose, Reason, Why
+from tuneyard.core.records import Claim, TrialRecord
 from tuneyard.core.resources import CPU, Request, Share
 
 LOOKAHEAD = 32
@@ -21,6 +23,8 @@ LOOKAHEAD = 32
 
 
 class Rank(IntEnum):
+    """A trial's place in the queue. Within a rank, the first to come is served first."""
+
     RESTARTED = 0
     """It gave up its place only because we changed its share or its config."""
     STARTED = 1
@@ -28,42 +32,52 @@ class Rank(IntEnum):
 
 
 class Booking(NamedTuple):
+    """What has been booked for a trial that is admitted."""
+
     share: Share
     """All that a new process needs, or what a parked one needs back."""
     reserved: list[tuple[Request, Share]]
 
 
 class Admission:
+    """The queue of trials and claims, and the pass that books room for them."""
+
     def __init__(self, ledger: Ledger) -> None:
-        self.blocked: tuple[TrialState, str] | None = None
+        self.blocked: tuple[TrialRecord, Reason] | None = None
         """The first trial that the last pass could not place, and why."""
         self.claims: list[Claim] = []
         """Those that are pending."""
-        self.nested: tuple[Request, ...] = ()
+        self.child_requests: tuple[Request, ...] = ()
         """What a trial had asked for when it had to restart. Later ones are taken to be like it."""
         self._ledger = ledger
-        self._queue: list[TrialState] = []
-        self._places: dict[TrialState, tuple[Rank, int]] = {}
+        self._queue: list[TrialRecord] = []
+        self._places: dict[TrialRecord, tuple[Rank, int]] = {}
         self._tickets = count()
-        self._growing: dict[TrialState, None] = {}
+        self._growing: dict[TrialRecord, None] = {}
         self._earmarks: list[Share] = []
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def enqueue(self, trial: TrialState, rank: Rank) -> None:
-        if trial not in self._places:
-            self._places[trial] = rank, next(self._tickets)
-            insort(self._queue, trial, key=self._places.__getitem__)
+    def enqueue(self, trial: TrialRecord, rank: Rank) -> bool:
+        """Return False if it is in the queue already, where it keeps its place."""
+        if trial in self._places:
+            return False
+        self._places[trial] = rank, next(self._tickets)
+        insort(self._queue, trial, key=self._places.__getitem__)
+        return True
 
-    def __iter__(self) -> Iterator[TrialState]:
+    def __iter__(self) -> Iterator[TrialRecord]:
         return iter(self._queue)
 
-    def withdraw(self, trial: TrialState) -> None:
-        if self._places.pop(trial, None):
-            self._queue.remove(trial)
+    def withdraw(self, trial: TrialRecord) -> bool:
+        """Return False if it was not in the queue."""
+        if self._places.pop(trial, None) is None:
+            return False
+        self._queue.remove(trial)
+        return True
 
-    def grow(self, trial: TrialState) -> None:
+    def grow(self, trial: TrialRecord) -> None:
         """Book more for a running trial when there is room. It runs on, so it cannot deadlock."""
         self._growing[trial] = None
 
@@ -73,43 +87,41 @@ class Admission:
         if self.claims or len(queue) >= LOOKAHEAD or (queue and queue[-1].attempt == 0):
             return False
         if not (self._earmarks or reclaimable):
-            return self._find_with_nested(request, self.nested) is not None
+            return self._find_with_children(request, self.child_requests) is not None
         with self._ledger.supposing(booked=self._earmarks, released=reclaimable):
-            return self._find_with_nested(request, self.nested) is not None
+            return self._find_with_children(request, self.child_requests) is not None
 
-    def fits(self, trial: TrialState) -> bool:
+    def fits(self, trial: TrialRecord) -> bool:
         return self._find(trial, whole=False) is not None
 
     def contenders(self) -> list[Claim]:
         """The claims that could be used now: the experiment's, then by the age of their trials."""
-        usable = (c for c in self.claims if not (c.owner and _is_out(c.owner.process)))
+        usable = (c for c in self.claims if not (c.owner and _is_out(c.owner)))
         return sorted(usable, key=lambda claim: claim.owner.number if claim.owner else -1)
 
     def find_claim(self, claim: Claim) -> list[Share] | None:
-        if claim.purpose is not Purpose.RETURN:
+        if claim.purpose is not Purpose.LENT_CPU:
             return gangs.find(self._ledger, claim.requests, kept_for(claim))
         return None if self._ledger.lacks(_lent(claim)) else [_lent(claim)]
 
     def run(
         self, slots: int | None, in_order: bool = True, parked_only: bool = False
-    ) -> tuple[list[Claim], list[tuple[TrialState, Booking]]]:
+    ) -> tuple[list[Claim], list[tuple[TrialRecord, Booking]]]:
         """Book for each claim and each trial that can be served now."""
         self.blocked, self._earmarks = None, []
         claims = self._serve_claims(in_order) if self.claims else []
         self._serve_growth()
-        placed: list[tuple[TrialState, Booking]] = []
+        placed: list[tuple[TrialRecord, Booking]] = []
         passed = 0
         for trial in self._queue:
             if len(placed) == slots or (in_order and passed == LOOKAHEAD):
                 break
-            if (parked_only and trial.process is None) or (
-                trial.yields_to and trial.yields_to.pending
-            ):
+            if (parked_only and trial.process is None) or trial.is_yielding:
                 continue
             if (booking := self._find(trial, whole=in_order)) is not None:
                 for share in (booking.share, *(share for _, share in booking.reserved)):
                     self._ledger.book(share)
-                self._ledger.seat(booking.share, +1)
+                self._ledger.count_trial(booking.share, +1)
                 placed.append((trial, booking))
                 continue
             passed += 1
@@ -130,7 +142,7 @@ class Admission:
                 for share in shares:
                     self._ledger.book(share)
                 served.append(claim)
-            elif claim.purpose is Purpose.RETURN and in_order:
+            elif claim.purpose is Purpose.LENT_CPU and in_order:
                 self._earmark(_lent(claim))
             elif in_order:
                 self._earmark(*gangs.plan(self._ledger, claim.requests, kept_for(claim)) or ())
@@ -139,55 +151,61 @@ class Admission:
     def _serve_growth(self) -> None:
         for trial in list(self._growing):
             process = trial.process
-            if process and (process.asking or process.has_workers):
+            if process and (trial.waits_in(Halt.REQUEST) or process.has_workers):
                 continue
-            if process and process.target and not _is_out(process):
-                extra = process.target.beyond(process.held)
+            if process and process.target and not _is_out(trial):
+                extra = process.target.beyond(process.booked)
                 if self._ledger.lacks(extra):
                     self._earmark(extra)
                     continue
                 self._ledger.book(extra)
-                process.held = process.held.union(process.target)
+                process.booked = process.booked.union(process.target)
             del self._growing[trial]
 
-    def _find(self, trial: TrialState, whole: bool) -> Booking | None:
+    def _find(self, trial: TrialRecord, whole: bool) -> Booking | None:
+        """With `whole`, there must be room for the trial's workers and services too."""
         if (extra := _to_wake(trial)) is None:
-            nested = trial.nested or self.nested
-            return self._find_with_nested(trial.request, nested if whole else ())
+            child_requests = trial.child_requests or self.child_requests
+            return self._find_with_children(trial.request, child_requests if whole else ())
         return None if self._why_not_wake(extra) else Booking(extra, [])
 
-    def _find_with_nested(self, request: Request, nested: tuple[Request, ...]) -> Booking | None:
+    def _find_with_children(
+        self, request: Request, child_requests: tuple[Request, ...]
+    ) -> Booking | None:
         if (share := self._ledger.find(request)) is None:
             return None
         kept = [share.without_cpu()]
-        if not nested or gangs.plan(self._ledger, nested, kept) is None:
+        if not child_requests or gangs.plan(self._ledger, child_requests, kept) is None:
             return Booking(share, [])
         with self._ledger.supposing(booked=kept):
-            shares = gangs.find(self._ledger, nested)
+            shares = gangs.find(self._ledger, child_requests)
         if shares is None:
             return None
         lent, reserved = share.amounts.get(CPU, 0), []
-        for wanted, part in zip(nested, shares, strict=True):
+        for wanted, part in zip(child_requests, shares, strict=True):
             covered = min(lent, part.amounts.get(CPU, 0)) if part.node == share.node else 0
             lent -= covered
             reserved.append((wanted, part.beyond(Share(part.node, {CPU: covered}))))
         return Booking(share, reserved)
 
-    def _likeliest(self, trial: TrialState) -> list[Share]:
+    def _likeliest(self, trial: TrialRecord) -> list[Share]:
         if (extra := _to_wake(trial)) is not None:
             return [extra]
-        share, nested = self._ledger.likeliest(trial.request), trial.nested or self.nested
-        return [share, *(gangs.plan(self._ledger, nested, [share.without_cpu()]) or ())]
+        share, child_requests = (
+            self._ledger.likeliest(trial.request),
+            trial.child_requests or self.child_requests,
+        )
+        return [share, *(gangs.plan(self._ledger, child_requests, [share.without_cpu()]) or ())]
 
-    def _why_not(self, trial: TrialState) -> str:
+    def _why_not(self, trial: TrialRecord) -> Reason:
         if (extra := _to_wake(trial)) is not None:
-            return self._why_not_wake(extra) or ""
+            return self._why_not_wake(extra) or Why.OTHERS_GO_FIRST
         if self._ledger.find(trial.request) is not None:
-            return "needs room for its workers and services as well"
+            return Why.NO_ROOM_FOR_CHILDREN
         return self._ledger.why_not_now(trial.request)
 
-    def _why_not_wake(self, extra: Share) -> str | None:
-        return self._ledger.lacks(extra) or self._ledger.lacks_seat(extra)
+    def _why_not_wake(self, extra: Share) -> Reason | None:
+        return self._ledger.lacks(extra) or self._ledger.why_saturated(extra)
 
     def _earmark(self, *shares: Share) -> None:
         for share in shares:
@@ -202,29 +220,34 @@ def kept_for(claim: Claim) -> list[Share]:
         return []
     below = [share for owned in process.owned for share in owned.shares]
     if claim.purpose is Purpose.WORKERS:
-        return [process.told.without_cpu(), *below]
+        return [process.assigned.without_cpu(), *below]
     workers = (
         s for owned in process.owned if owned.purpose is Purpose.WORKERS for s in owned.shares
     )
-    lent = sum(share.amounts.get(CPU, 0) for share in workers if share.node == process.told.node)
-    return [process.told.beyond(Share(process.told.node, {CPU: lent})), *below]
+    lent = sum(
+        share.amounts.get(CPU, 0) for share in workers if share.node == process.assigned.node
+    )
+    return [process.assigned.beyond(Share(process.assigned.node, {CPU: lent})), *below]
 
 
-def _is_out(process: Process | None) -> bool:
-    """Whether it is paused, leaving, or in the middle of getting there or back."""
-    if process is None or process.parked or process.dismissed:
+def _is_out(trial: TrialRecord) -> bool:
+    """Whether it is parked or exiting, or waits in a request on its way to being parked or back."""
+    if trial.process is None or trial.is_parked or trial.is_exiting:
         return True
-    return process.asking and (
-        process.busy or process.frozen or process.suspended or bool(process.giving_way)
+    return trial.waits_in(Halt.REQUEST) and (
+        isinstance(trial.state, Busy)
+        or trial.waits_in(Halt.FREEZE)
+        or trial.is_suspended
+        or trial.process.pause_for is not None
     )
 
 
 def _lent(claim: Claim) -> Share:
     assert claim.owner
     assert claim.owner.process
-    return claim.owner.process.told.beyond(claim.owner.process.held)
+    return claim.owner.process.lent()
 
 
-def _to_wake(trial: TrialState) -> Share | None:
+def _to_wake(trial: TrialRecord) -> Share | None:
     """What a parked process needs back. It cannot move to other devices."""
-    return trial.process.told.beyond(trial.process.held) if trial.process else None
+    return trial.process.lent() if trial.process else None

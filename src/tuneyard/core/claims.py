@@ -7,12 +7,14 @@ from tuneyard.core import gangs
 from tuneyard.core.admission import kept_for
 from tuneyard.core.commands import Answer, Placed, Refused
 from tuneyard.core.events import Claimed
-from tuneyard.core.lifecycle import Claim, Phase, Process, Purpose, TrialState
+from tuneyard.core.lifecycle import Busy, Failed, Halt
+from tuneyard.core.reasons import NeverFits, Purpose, Why
+from tuneyard.core.records import Claim, Process, TrialRecord
 from tuneyard.core.resources import Share
 from tuneyard.core.state import State
 
 
-def ask(state: State, event: Claimed, trial: TrialState | None) -> None:
+def ask(state: State, event: Claimed, trial: TrialRecord | None) -> None:
     process = trial.process if trial else None
     claim = state.claims.get(event.claim)
     is_new = claim is None
@@ -22,33 +24,33 @@ def ask(state: State, event: Claimed, trial: TrialState | None) -> None:
             event.claim, event.purpose, event.requests, owner, process
         )
         state.admission.claims.append(claim)
-    state.stirred = True
+    state.needs_admission = True
     if trial and process:
         if not process.has_workers:
-            _block(process)
+            state.halt(trial, Halt.REQUEST)
         process.awaited.append(claim)
-        state.unsettled[trial] = None
+        state.to_advance[trial] = None
     if not claim.pending:
         _conclude(state, claim)
     elif is_new and (reason := gangs.why_never(state.ledger, claim.requests, kept_for(claim))):
         _refuse(state, claim, reason)
-    elif process:
+    elif trial and process and not (trial.is_parked or isinstance(trial.state, Busy)):
         _use_reservation(state, claim, process)
 
 
 def place(state: State, claim: Claim) -> None:
     """Follow up a claim whose shares have just been booked."""
-    process = claim.owner.process if claim.owner else None
-    if process and claim.purpose is Purpose.RETURN:
-        process.held = process.held.union(process.told)
+    owner = claim.owner
+    process = owner.process if owner else None
+    if process and claim.purpose is Purpose.LENT_CPU:
+        process.booked = process.booked.union(process.assigned)
     else:
-        state.commands.append(Placed(claim.number, claim.shares))
+        state.commands.append(Placed(claim.number, claim.shares, owner.number if owner else None))
         if process:
             process.owned.append(claim)
-    if process and claim.purpose is Purpose.WORKERS:
-        state.rebook(process, process.told.without_cpu())
-        process.asking = process.waiting = False
-        process.footprint = None
+    if owner and process and claim.purpose is Purpose.WORKERS:
+        state.rebook(process, process.assigned.without_cpu())
+        state.unhalt(owner, Halt.REQUEST)
     _conclude(state, claim)
     if claim.purpose is Purpose.SERVICE:
         state.ledger.set_aside(claim.shares[0], +1)
@@ -57,7 +59,7 @@ def place(state: State, claim: Claim) -> None:
 
 def release(state: State, claim: Claim) -> None:
     del state.claims[claim.number]
-    state.stirred = True
+    state.needs_admission = True
     if claim.pending:
         _conclude(state, claim)
     for share in claim.shares:
@@ -67,17 +69,16 @@ def release(state: State, claim: Claim) -> None:
     if claim.owner and (process := claim.owner.process):
         if claim in process.owned:
             process.owned.remove(claim)
-        if claim.purpose is Purpose.WORKERS and not process.dismissed:
-            _block(process)
+        if claim.purpose is Purpose.WORKERS and not claim.owner.is_exiting:
             process.awaited.clear()
-            state.unsettled[claim.owner] = None
+            state.halt(claim.owner, Halt.REQUEST)
 
 
-def release_all(state: State, trial: TrialState, process: Process) -> None:
+def release_all(state: State, trial: TrialRecord, process: Process) -> None:
     """Free all that is below a process which has gone."""
     _cancel_reservation(state, process)
     for claim in dict.fromkeys([*process.owned, *process.awaited]):
-        if claim.purpose is Purpose.RETURN:
+        if claim.purpose is Purpose.LENT_CPU:
             _withdraw(state, claim)
         elif claim.owner is trial:
             release(state, claim)
@@ -87,37 +88,37 @@ def release_all(state: State, trial: TrialState, process: Process) -> None:
             release(state, claim)
 
 
-def answer(state: State, trial: TrialState, process: Process) -> None:
+def answer(state: State, trial: TrialRecord, process: Process) -> None:
     """Take a process that waits in a request one step further."""
-    if any(claim.purpose is not Purpose.RETURN for claim in process.awaited):
-        if (kept := process.told.without_cpu()) != process.held:
+    if any(claim.purpose is not Purpose.LENT_CPU for claim in process.awaited):
+        if (kept := process.assigned.without_cpu()) != process.booked:
             state.rebook(process, kept)
-    elif not process.held.covers(process.told):
+    elif not process.booked.covers(process.assigned):
         if not process.awaited:
             _cancel_reservation(state, process)  # It may lie on the very CPU that was lent.
-            process.awaited.append(Claim(-1, Purpose.RETURN, (), trial, process))
+            process.awaited.append(Claim(-1, Purpose.LENT_CPU, (), trial, process))
             state.admission.claims += process.awaited
-            state.stirred = True
+            state.needs_admission = True
     else:
         for claim in process.awaited:  # It was parked, and has got its CPU back on waking.
             _withdraw(state, claim)
         process.awaited.clear()
-        process.asking = process.waiting = False
-        process.footprint, state.stirred = None, True
+        state.unhalt(trial, Halt.REQUEST)
+        state.needs_admission = True
         state.admission.grow(trial)
         state.commands.append(Answer(trial.number, trial.attempt))
 
 
 def recheck(state: State) -> None:
-    """Give up on those who can never go on, since services have come to sit where they must."""
+    """A service keeps its share for good, so fail or restart whatever can no longer fit."""
     for trial in list(state.trials.values()):
         if (process := trial.process) is None:
             if reason := state.ledger.why_never(trial.request):
-                state.change(trial, Phase.FAILED, reason)
-        elif not (process.dismissed or gangs.coexist(state.ledger, _needs(process))):
-            state.dismiss(trial, process, "restarts, since its share is there no longer")
+                state.move(trial, Failed(), reason)
+        elif not (trial.is_exiting or gangs.coexist(state.ledger, _needs(process))):
+            state.dismiss(trial, Why.SHARE_GONE)
         elif process.target and not state.ledger.allows(process.target):
-            process.target = process.told
+            process.target = process.assigned
     for claim in list(state.admission.claims):
         if reason := gangs.why_never(state.ledger, claim.requests, kept_for(claim)):
             _refuse(state, claim, reason)
@@ -125,13 +126,7 @@ def recheck(state: State) -> None:
 
 def _needs(process: Process) -> list[Share]:
     services = (claim for claim in process.owned if claim.purpose is Purpose.TRIAL_SERVICE)
-    return [process.told, *(claim.shares[0] for claim in services)]
-
-
-def _block(process: Process) -> None:
-    # A request can cross with the order to freeze, whose reply is then still to come.
-    process.asking, process.waiting, process.mid_step = True, not process.busy, False
-    process.saved = process.can_save = False
+    return [process.assigned, *(claim.shares[0] for claim in services)]
 
 
 def _use_reservation(state: State, claim: Claim, process: Process) -> None:
@@ -142,13 +137,13 @@ def _use_reservation(state: State, claim: Claim, process: Process) -> None:
         if entry := next((entry for entry in process.reserved if entry[0] == request), None):
             process.reserved.remove(entry)
             state.ledger.release(entry[1])
-    state.rebook(process, process.told.without_cpu())
+    state.rebook(process, process.assigned.without_cpu())
     if (shares := state.admission.find_claim(claim)) is not None:
         claim.shares = shares
         for share in shares:
             state.ledger.book(share)
         place(state, claim)
-    else:  # It does not ask as was foreseen, and must not stand in its own way.
+    else:  # It asks for something else than expected, which its reservation must not block.
         _cancel_reservation(state, process)
 
 
@@ -157,7 +152,7 @@ def _cancel_reservation(state: State, process: Process) -> None:
         state.ledger.release(process.reserved.pop()[1])
 
 
-def _refuse(state: State, claim: Claim, reason: str) -> None:
+def _refuse(state: State, claim: Claim, reason: NeverFits) -> None:
     del state.claims[claim.number]
     state.commands.append(Refused(claim.number, reason))
     _conclude(state, claim)
@@ -165,7 +160,7 @@ def _refuse(state: State, claim: Claim, reason: str) -> None:
 
 def _withdraw(state: State, claim: Claim) -> None:
     if claim.pending:
-        claim.pending, state.stirred = False, True
+        claim.pending, state.needs_admission = False, True
         state.admission.claims.remove(claim)
 
 
@@ -175,10 +170,10 @@ def _conclude(state: State, claim: Claim) -> None:
     for trial, process in state.processes():
         if claim in process.awaited:
             process.awaited = [other for other in process.awaited if other is not claim]
-            state.unsettled[trial] = None
+            state.to_advance[trial] = None
             by_a_worker = process.has_workers and claim.purpose is not Purpose.WORKERS
-            if by_a_worker and not (process.awaited or process.dismissed):
+            if by_a_worker and not (process.awaited or trial.is_exiting):
                 state.commands.append(Answer(trial.number, trial.attempt))
-        if trial.yields_to is claim and process.giving_way and not process.recalled:
-            process.giving_way = ""
-            state.unsettled[trial] = None
+        if trial.yields_to is claim and process.pause_for and not process.recall:
+            process.pause_for = None
+            state.to_advance[trial] = None

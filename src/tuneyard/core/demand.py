@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from tuneyard.core import gangs
-from tuneyard.core.lifecycle import Purpose
+from tuneyard.core.lifecycle import Halt
+from tuneyard.core.reasons import Purpose
 from tuneyard.core.resources import Need, Request, Share
 from tuneyard.core.state import State
 
@@ -55,33 +56,36 @@ def balance(state: State, upcoming: Sequence[Request]) -> tuple[list[Need], list
 
 def _wants(state: State, upcoming: Sequence[Request]) -> Iterator[_Want]:
     for claim in state.admission.contenders():
-        if claim.purpose is Purpose.RETURN and claim.asker:
-            yield claim.asker.told.beyond(claim.asker.held)
+        if claim.purpose is Purpose.LENT_CPU and claim.asker:
+            yield claim.asker.lent()
         else:
             yield claim.requests
-    for process in state.running.values():
-        if process.target and not (process.asking or process.has_workers or process.dismissed):
-            yield from filter(None, [process.target.beyond(process.held)])
+    for trial, process in state.running.items():
+        cannot_grow = trial.waits_in(Halt.REQUEST) or process.has_workers or trial.is_exiting
+        if process.target and not cannot_grow:
+            yield from filter(None, [process.target.beyond(process.booked)])
     yield from islice(_starts(state, upcoming), state.slots())
 
 
 def _starts(state: State, upcoming: Sequence[Request]) -> Iterator[_Want]:
     for trial in state.admission:
         process = trial.process
-        if trial.yields_to and trial.yields_to.pending:
+        if trial.is_yielding:
             continue
-        if process and not process.storable:
-            yield process.told.beyond(process.held)
+        if process and not trial.can_be_stored:
+            yield process.lent()
         elif not state.draining:
-            yield from _whole(trial.request, trial.nested or state.admission.nested)
-    if not (
-        state.draining or state.admission.claims or state.parking.is_crowded(len(state.running))
-    ):
-        for request in upcoming:
-            yield from _whole(request, state.admission.nested)
+            yield from _whole(trial.request, trial.child_requests or state.admission.child_requests)
+    if state.no_new_trials or state.admission.claims:
+        return
+    if not state.paused_memory.is_crowded(len(state.running)):
+        for count, request in enumerate(upcoming, len(state.trials)):
+            if state.checkpoints.why_no_more(count):
+                return
+            yield from _whole(request, state.admission.child_requests)
 
 
-def _whole(request: Request, nested: tuple[Request, ...]) -> Iterator[_Want]:
+def _whole(request: Request, child_requests: tuple[Request, ...]) -> Iterator[_Want]:
     """A trial's own CPU goes to its workers, so the sum is more than it needs, and may not fit."""
     yield (request,)
-    yield from ((part,) for part in nested)
+    yield from ((part,) for part in child_requests)

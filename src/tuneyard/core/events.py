@@ -2,11 +2,17 @@
 
 from msgspec import Struct
 
-from tuneyard.core.lifecycle import Footprint, Goal, Outcome, Purpose
+from tuneyard.core.lifecycle import Footprint, Outcome
+from tuneyard.core.reasons import EndReason, Purpose, Reason
+from tuneyard.core.records import PausedBy, Report
 from tuneyard.core.resources import Grant, Request, Share
+
+# From engines.
 
 
 class Granted(Struct, frozen=True):
+    """More capacity, on a new node or a known one."""
+
     grant: Grant
 
 
@@ -17,13 +23,15 @@ class Occupied(Struct, frozen=True):
 
 
 class Recall(Struct, frozen=True):
-    reason: str
+    """An engine wants back capacity that may be in use."""
+
+    reason: Reason
     whole_node: bool = False
     """The node itself is going, so a process cannot stay parked on it."""
     overdue: bool = False
     """Its deadline has come, and work may be thrown away."""
     except_for: Share | None = None
-    """What is withheld as well, but is in no such hurry."""
+    """What is withheld as well, but has a later deadline."""
 
 
 class Withheld(Struct, frozen=True):
@@ -42,17 +50,70 @@ class Idle(Struct, frozen=True):
 
 
 class Starved(Struct, frozen=True):
-    """Whether the engine has left our needs unmet for so long that we must make do."""
+    """Whether the engine has left our needs unmet for so long that trials must make way instead."""
 
     starved: bool
 
 
-class Seated(Struct, frozen=True):
+class CardLimited(Struct, frozen=True):
     """How many trials may run on one card from now on. Those already there stay."""
 
     node: str
     card: str
-    seats: int
+    max_trials: int
+
+
+# From a trial's process.
+
+
+class FromAttempt(Struct, frozen=True):
+    """News of one attempt. It is ignored if the trial has moved on to another."""
+
+    trial: int
+    attempt: int
+
+
+class Reported(FromAttempt, frozen=True):
+    """It has sent a result, or has saved or taken up a share as ordered. Now it waits."""
+
+    report: Report = Report()
+
+
+class Measured(FromAttempt, frozen=True):
+    """The agent's reply to `Measure`, `Freeze`, `Suspend` and `Restore`."""
+
+    footprint: Footprint
+
+
+class DiskRequested(FromAttempt, frozen=True):
+    """It waits for room to write a checkpoint, whose size may not be known beforehand."""
+
+    size: int | None
+
+
+class Returned(FromAttempt, frozen=True):
+    """The trainable has run to its end, and its process will exit by itself."""
+
+
+class ChildLost(FromAttempt, frozen=True):
+    """One of its workers, or one of its own services, has gone down with its node."""
+
+
+class Exited(FromAttempt, frozen=True):
+    """Its process, its workers, its own services and all their descendants are gone."""
+
+    outcome: Outcome
+    ran_out_of: str | None = None
+    """The resource that it ran out of, if the trial left its size to us with "auto"."""
+
+
+class Delayed(FromAttempt, frozen=True):
+    """Its `Start` or `Proceed` is still unsent, because slow user code holds up the commit."""
+
+    started: bool
+
+
+# From policies and the user.
 
 
 class Submitted(Struct, frozen=True):
@@ -62,50 +123,110 @@ class Submitted(Struct, frozen=True):
     request: Request
     attempt: int = 0
     failures: int = 0
-    goal: Goal = Goal.RUN
+    paused_by: PausedBy = PausedBy.NOBODY
+    end_reason: EndReason | None = None
 
 
-class Reported(Struct, frozen=True):
-    """An attempt has sent a result, or has saved or taken up a share as told. It waits."""
+class Paused(Struct, frozen=True):
+    """A trial should pause. None stands for the experiment: all trials, and no new ones."""
 
-    trial: int
-    attempt: int
-    saved: bool = False
-    can_save: bool = False
-    at_risk: float = 0.0
-    """Seconds of work that its checkpoint lacks."""
+    trial: int | None
+    by: PausedBy = PausedBy.SCHEDULER
 
 
-class Measured(Struct, frozen=True):
-    """The agent's reply to `Measure`, `Suspend` and `Restore`. The attempt is still waiting."""
+class Resumed(Struct, frozen=True):
+    """The undoing of `Paused`."""
 
-    trial: int
-    attempt: int
-    footprint: Footprint
+    trial: int | None
+    by: PausedBy = PausedBy.SCHEDULER
 
 
-class Steered(Struct, frozen=True):
-    """A trial has a new goal, wherever it is."""
+class Stopped(Struct, frozen=True):
+    """A trial should end for good. None stands for the experiment: all trials, and no new ones."""
 
-    trial: int
-    goal: Goal
+    trial: int | None
+    by: EndReason = EndReason.SCHEDULER
 
 
 class Resized(Struct, frozen=True):
+    """A trial has a new request."""
+
     trial: int
     request: Request
 
 
-class Outdated(Struct, frozen=True):
-    """A trial's config has changed, so its process must make way for a new one."""
+class Reconfigured(Struct, frozen=True):
+    """A trial's config has been set."""
 
     trial: int
-    replaced: bool = False
-    """It has a new checkpoint as well, so the process holds nothing worth saving."""
+    differs: bool = True
+    """From the one that its process started with."""
+
+
+class Cloned(Struct, frozen=True):
+    """A trial has been given another's checkpoint, so its process holds nothing worth saving."""
+
+    trial: int
 
 
 class SaveWanted(Struct, frozen=True):
+    """A trial should write a checkpoint at its next report."""
+
     trial: int
+
+
+class Stalled(Struct, frozen=True):
+    """`Core.is_stalled` has held for this long, and the scheduler has not changed that."""
+
+    seconds: float
+
+
+class Draining(Struct, frozen=True):
+    """The run is interrupted: start nothing more, and let each trial go at its next checkpoint."""
+
+
+class GraceExpired(Struct, frozen=True):
+    """The time is up for a stopped trial to exit or, with None, for all trials in a drain."""
+
+    trial: int | None
+
+
+# About checkpoints.
+
+
+class CheckpointInfo(Struct, frozen=True):
+    """A checkpoint, as retention and the disk budget see it."""
+
+    number: int
+    size: int
+    score: float
+    """Higher is better."""
+
+
+class Checkpointed(Struct, frozen=True):
+    """A trial has a new checkpoint, from which it would now resume."""
+
+    trial: int
+    checkpoint: CheckpointInfo
+
+
+class CheckpointsListed(Struct, frozen=True):
+    """All that a trial has, as after a restore."""
+
+    trial: int
+    checkpoints: tuple[CheckpointInfo, ...]
+    resume_from: int | None
+    failed: bool = False
+
+
+class Scored(Struct, frozen=True):
+    """How a trial compares with the others, by the experiment's metric. Higher is better."""
+
+    trial: int
+    score: float
+
+
+# About workers and services.
 
 
 class Claimed(Struct, frozen=True):
@@ -119,39 +240,46 @@ class Claimed(Struct, frozen=True):
 
 
 class Released(Struct, frozen=True):
-    """The processes of a claim are gone. A trial whose workers they were waits for an answer."""
+    """The processes of a claim have been ended. A trial whose workers they were now waits."""
 
     claim: int
 
 
-class Exited(Struct, frozen=True):
-    """An attempt's process, its workers, its own services and all their descendants are gone."""
+class ServiceExited(Struct, frozen=True):
+    """A service's process has gone, although nobody has ended the service."""
 
-    trial: int
-    attempt: int
+    claim: int
+    time: float
     outcome: Outcome
+    was_ready: bool
+    saves: bool
 
 
-class Draining(Struct, frozen=True):
-    """Start nothing more, and let each trial go at its next checkpoint."""
-
-
+CapacityEvent = Granted | Occupied | Withheld | Idle | Starved | CardLimited
 Event = (
-    Granted
-    | Occupied
-    | Withheld
-    | Idle
-    | Starved
-    | Seated
-    | Submitted
+    CapacityEvent
     | Reported
     | Measured
-    | Steered
+    | DiskRequested
+    | Returned
+    | ChildLost
+    | Exited
+    | Delayed
+    | Submitted
+    | Paused
+    | Resumed
+    | Stopped
     | Resized
-    | Outdated
+    | Reconfigured
+    | Cloned
     | SaveWanted
+    | Stalled
+    | Draining
+    | GraceExpired
+    | Checkpointed
+    | CheckpointsListed
+    | Scored
     | Claimed
     | Released
-    | Exited
-    | Draining
+    | ServiceExited
 )

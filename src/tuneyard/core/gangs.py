@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tuneyard.core.ledger import Ledger, Node, Stock
-from tuneyard.core.resources import CPU, GPU, Request, Share, format_amount
+from tuneyard.core.reasons import NeverFits, Why
+from tuneyard.core.resources import CPU, GPU, Request, Share
 
 
 def find(
@@ -26,11 +27,14 @@ def plan(
 
 
 def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
+    """Whether these would all fit at once if nothing else were booked."""
     left = (stock for _, stock in _left(ledger, shares))
     return not any(-stock.amounts or -stock.gpus for stock in left)
 
 
-def why_never(ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]) -> str | None:
+def why_never(
+    ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
+) -> NeverFits | None:
     if plan(ledger, requests, beside) is not None:
         return None
     needed: Counter[str] = Counter()
@@ -40,13 +44,15 @@ def why_never(ledger: Ledger, requests: Sequence[Request], beside: Sequence[Shar
     for _, stock in _left(ledger, beside):
         there.update({**stock.amounts, GPU: stock.gpus.total()})
     short = [name for name in needed if needed[name] > there[name]]
-    wanted, left = (
-        " and ".join(format_amount(name, amounts[name]) for name in short or +needed)
-        for amounts in (needed, there)
+    names = short or list(+needed)
+    return NeverFits(
+        {name: needed[name] for name in names},
+        {name: there[name] for name in names},
+        len(ledger.nodes),
+        on_one_node=False,
+        beside_caller=any(beside),
+        obstacle=None if short else Why.FRAGMENTED,
     )
-    besides = " beside what the caller keeps" if any(beside) else ""
-    pieces = "" if short else ", but not in large enough pieces"
-    return f"it needs {wanted} and {ledger.place} has {left}{besides}{pieces}"
 
 
 def _left(ledger: Ledger, beside: Sequence[Share]) -> list[tuple[Node, Stock]]:

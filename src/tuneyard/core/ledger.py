@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 
-from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, Request, Share, format_amount
+from tuneyard.core.reasons import NeverFits, Shortage, Why
+from tuneyard.core.resources import CPU, GPU, WHOLE, Grant, Request, Share
 from tuneyard.core.vacancies import Vacancies
-
-_FULL = "one more trial on the card would add no throughput"
 
 
 @dataclass(slots=True)
@@ -48,54 +47,58 @@ class Stock:
 
 @dataclass(slots=True)
 class Node:
+    """One machine, or one job's part of a machine."""
+
     name: str
     index: int
     total: Stock = field(default_factory=Stock)
     free: Stock = field(default_factory=Stock)
     exclusive: set[str] = field(default_factory=set)
-    foreign: Share | None = None
+    external: Share | None = None
     """Memory that other programs hold. It is booked like any share."""
     revocable: bool = False
     late: bool = False
-    tenants: Counter[str] = field(default_factory=Counter)
+    """The engine has been asked for it, and is slow to grant it."""
+    trials_on_card: Counter[str] = field(default_factory=Counter)
     """How many processes run on each card."""
-    seats: dict[str, int] = field(default_factory=dict)
+    card_limits: dict[str, int] = field(default_factory=dict)
     """How many may, on the cards where more would add no throughput."""
 
-    def is_full(self, card: str) -> bool:
-        return card in self.seats and self.tenants[card] >= self.seats[card]
+    def is_saturated(self, card: str) -> bool:
+        return card in self.card_limits and self.trials_on_card[card] >= self.card_limits[card]
 
     def fit(self, request: Request, stock: Stock) -> Share | None:
         if any(stock.amounts[name] < amount for name, amount in request.amounts.items()):
             return None
         if request.safe and self.revocable:
             return None
-        gpus = self._pack(request.gpus, stock, seated=bool(self.seats) and stock is self.free)
+        gpus = self._pack(
+            request.gpus, stock, limited=bool(self.card_limits) and stock is self.free
+        )
         return None if gpus is None else Share(self.name, request.amounts, gpus)
 
-    def shortfall(self, request: Request, stock: Stock) -> tuple[str, str]:
-        """What a request that does not fit needs, and what there is of that."""
+    def shortage(self, request: Request, stock: Stock) -> Shortage:
+        """Why a request does not fit in this stock."""
         for name, amount in request.amounts.items():
             if stock.amounts[name] < amount:
-                return format_amount(name, amount), format_amount(name, max(stock.amounts[name], 0))
-        needed = format_amount(GPU, sum(request.gpus))
-        there = format_amount(GPU, sum(max(room, 0) for room in stock.gpus.values()))
-        if self.exclusive and min(request.gpus) < WHOLE:
-            return needed, f"{there}, but a card in exclusive mode cannot be shared"
-        if stock is self.free and self._pack(request.gpus, stock, seated=False):
-            return needed, f"{there}, but {_FULL}"
-        if sum(stock.gpus.values()) >= sum(request.gpus):
-            return needed, f"{there}, but not in large enough pieces"
-        return needed, there
+                return Shortage(name, amount, max(stock.amounts[name], 0), self.name)
+        needed, obstacle = sum(request.gpus), None
+        if self.exclusive and min(request.gpus, default=WHOLE) < WHOLE:
+            obstacle = Why.EXCLUSIVE_CARD
+        elif stock is self.free and self._pack(request.gpus, stock, limited=False):
+            obstacle = Why.CARD_SATURATED
+        elif stock.gpus.total() >= needed:
+            obstacle = Why.FRAGMENTED
+        return Shortage(GPU, needed, (+stock.gpus).total(), self.name, obstacle)
 
-    def _pack(self, pieces: tuple[int, ...], stock: Stock, seated: bool) -> dict[str, int] | None:
+    def _pack(self, pieces: tuple[int, ...], stock: Stock, limited: bool) -> dict[str, int] | None:
         """Put each piece on the fullest device that holds it, which keeps whole cards free."""
         taken: dict[str, int] = {}
         for piece in sorted(pieces, reverse=True):
             for card in chain(taken if piece < WHOLE else (), stock.cards_with(piece)):
                 shareable = piece == WHOLE or card not in self.exclusive
                 fits = stock.gpus[card] - taken.get(card, 0) >= piece
-                if fits and shareable and not (seated and self.is_full(card)):
+                if fits and shareable and not (limited and self.is_saturated(card)):
                     taken[card] = taken.get(card, 0) + piece
                     break
             else:
@@ -104,15 +107,13 @@ class Node:
 
 
 class Ledger:
+    """What each node has, and how much of that is free."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self._in_order: list[Node] = []
         self._vacancies = Vacancies()
         self._withheld: dict[str, Share] = {}
-
-    @property
-    def place(self) -> str:
-        return "this machine" if len(self.nodes) == 1 else "the cluster"
 
     def grant(self, grant: Grant) -> None:
         if grant.node not in self.nodes:
@@ -132,19 +133,20 @@ class Ledger:
         node.free.add(share, +1)
         self._vacancies.note(node.index)
 
-    def set_seats(self, node: str, card: str, seats: int) -> None:
-        self.nodes[node].seats[card] = seats
+    def limit_card(self, node: str, card: str, max_trials: int) -> None:
+        self.nodes[node].card_limits[card] = max_trials
         self._vacancies.note(self.nodes[node].index)
 
-    def seat(self, share: Share, sign: int) -> None:
+    def count_trial(self, share: Share, sign: int) -> None:
         """Count a process that starts, or stops, running on the share's cards."""
         for card in share.gpus:
-            self.nodes[share.node].tenants[card] += sign
+            self.nodes[share.node].trials_on_card[card] += sign
         if sign < 0:
             self._vacancies.note(self.nodes[share.node].index)
 
-    def lacks_seat(self, share: Share) -> str | None:
-        return _FULL if any(map(self.nodes[share.node].is_full, share.gpus)) else None
+    def why_saturated(self, share: Share) -> Why | None:
+        saturated = any(map(self.nodes[share.node].is_saturated, share.gpus))
+        return Why.CARD_SATURATED if saturated else None
 
     def find(self, request: Request) -> Share | None:
         """A share that is free now."""
@@ -152,14 +154,14 @@ class Ledger:
         return self._vacancies.first(kind, lambda n: nodes[n].fit(request, nodes[n].free))
 
     def set_aside(self, share: Share, sign: int) -> None:
-        """Count a booked share as no part of the machine, since no trial can outwait it."""
+        """Take a service's share out of the node's total, since waiting will never free it."""
         self.nodes[share.node].total.add(share, -sign)
 
     def occupy(self, share: Share) -> None:
         node = self.nodes[share.node]
-        if node.foreign is not None:
-            self.release(node.foreign)
-        node.foreign = share
+        if node.external is not None:
+            self.release(node.external)
+        node.external = share
         self.book(share)
 
     def withhold(self, share: Share) -> None:
@@ -176,11 +178,15 @@ class Ledger:
     def supposing(
         self, booked: Sequence[Share] = (), released: Sequence[Share] = ()
     ) -> Iterator[None]:
+        """Look at the ledger as it would be with these changes."""
         self._exchange(booked, released)
         try:
             yield
         finally:
             self._exchange(released, booked)
+
+    def _first_that_could_fit(self, request: Request) -> Node:
+        return next(n for n in self.nodes.values() if n.fit(request, n.total) is not None)
 
     def _exchange(self, booked: Sequence[Share], released: Sequence[Share]) -> None:
         for share in booked:
@@ -188,15 +194,14 @@ class Ledger:
         for share in released:
             self.release(share)
 
-    def lacks(self, share: Share) -> str | None:
+    def lacks(self, share: Share) -> Shortage | None:
         """Why this very share is not free, or None if it is."""
         free = self.nodes[share.node].free
         needs = [(name, amount, free.amounts[name]) for name, amount in share.amounts.items()]
         needs += [(GPU, amount, free.gpus[device]) for device, amount in share.gpus.items()]
         for name, amount, room in needs:
             if room < amount:
-                there = format_amount(name, max(room, 0))
-                return f"needs {format_amount(name, amount)}; free where it is parked: {there}"
+                return Shortage(name, amount, max(room, 0))
         return None
 
     def allows(self, share: Share) -> bool:
@@ -206,9 +211,7 @@ class Ledger:
 
     def likeliest(self, request: Request) -> Share:
         """Where a request that does not fit now is closest to fitting."""
-        node = next(
-            node for node in self.nodes.values() if node.fit(request, node.total) is not None
-        )
+        node = self._first_that_could_fit(request)
         taken: Counter[str] = Counter()
         for piece in sorted(request.gpus, reverse=True):
             cards = (c for c in node.total.gpus if piece == WHOLE or c not in node.exclusive)
@@ -219,23 +222,20 @@ class Ledger:
         """The most memory, or the most of one GPU, that other programs leave to a trial."""
         most = 0
         for node in self.nodes.values():
-            foreign = node.foreign or Share(node.name)
+            external = node.external or Share(node.name)
             if name == GPU:
                 most = max(
-                    [most, *(n - foreign.gpus.get(c, 0) for c, n in node.total.gpus.items())]
+                    [most, *(n - external.gpus.get(c, 0) for c, n in node.total.gpus.items())]
                 )
             else:
-                most = max(most, node.total.amounts[name] - foreign.amounts.get(name, 0))
+                most = max(most, node.total.amounts[name] - external.amounts.get(name, 0))
         return most
 
-    def why_not_now(self, request: Request) -> str:
-        node = next(
-            node for node in self.nodes.values() if node.fit(request, node.total) is not None
-        )
-        needed, there = node.shortfall(request, node.free)
-        return f"needs {needed}; free on {node.name}: {there}"
+    def why_not_now(self, request: Request) -> Shortage:
+        node = self._first_that_could_fit(request)
+        return node.shortage(request, node.free)
 
-    def why_never(self, request: Request) -> str | None:
+    def why_never(self, request: Request) -> NeverFits | None:
         """Why a request would not fit even with nothing else running, or None if it would."""
         if any(node.fit(request, node.total) is not None for node in self.nodes.values()):
             return None
@@ -243,9 +243,9 @@ class Ledger:
             self.nodes.values(),
             key=lambda n: (n.total.gpus.total() * bool(request.gpus), n.total.amounts[CPU]),
         )
-        needed, there = node.shortfall(request, node.total)
-        place = self.place if len(self.nodes) == 1 else "the largest node"
-        return f"it needs {needed} and {place} has {there}"
+        short = node.shortage(request, node.total)
+        needed, total = {short.resource: short.needed}, {short.resource: short.free}
+        return NeverFits(needed, total, len(self.nodes), on_one_node=True, obstacle=short.obstacle)
 
     def usage(self) -> dict[str, tuple[int, int]]:
         """The booked and the total amount of each resource, over all nodes."""

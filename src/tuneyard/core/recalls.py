@@ -5,29 +5,43 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from tuneyard.core.commands import Dismiss, Displaced, Freeze
-from tuneyard.core.events import Recall
-from tuneyard.core.lifecycle import Process, Purpose, TrialState
+from tuneyard.core import reasons
+from tuneyard.core.commands import Freeze, ServiceRecalled
+from tuneyard.core.events import Recall, Withheld
+from tuneyard.core.lifecycle import Busy, Halt, Halted, Working
+from tuneyard.core.reasons import Purpose
+from tuneyard.core.records import Holder, Process, TrialRecord
 from tuneyard.core.resources import Share
 from tuneyard.core.state import State
 
-_MAX_FRUITLESS = 3
+MAX_UNSAVED = 3
+"""A trial fails once this many attempts in a row have lost their node before they saved."""
+
+
+def withhold(state: State, event: Withheld) -> None:
+    name = event.share.node
+    state.ledger.withhold(event.share)
+    state.ledger.nodes[name].late = event.late
+    state.needs_admission = True
+    if event.recall:
+        state.recalls[name] = event.recall
+        _waive_safety(state, state.trials.values())
+    elif state.recalls.pop(name, None):
+        _lift(state, name)
 
 
 def owed(state: State, name: str) -> Share:
     """How much more of a node we hold than we have been granted."""
     node = state.ledger.nodes[name]
     free = node.free.copy()
-    free.add(node.foreign or Share(name), +1)
+    free.add(node.external or Share(name), +1)
     return Share(name, -free.amounts, -free.gpus)
 
 
 def vacate(state: State, name: str, recall: Recall) -> None:
+    """Have enough trials, and then services, leave to pay what is owed on a node."""
     debt = owed(state, name).beyond(recall.except_for or Share(name))
-    # Those already on their way come first, so that asking again picks nobody else.
-    holders = sorted(
-        state.processes(), key=lambda h: (not _is_going(h[1]), h[1].at_risk, -h[0].number)
-    )
+    holders = sorted(state.processes(), key=_cost)
     # The holders of the cards go first, since their CPUs may be all that is owed of those.
     for cards_only in (True, False):
         for trial, process in holders.copy():
@@ -35,39 +49,59 @@ def vacate(state: State, name: str, recall: Recall) -> None:
             if any(map(wanted.overlaps, held)) or (recall.whole_node and _is_on(process, name)):
                 holders.remove((trial, process))
                 debt = functools.reduce(Share.beyond, (s for s in held if s.node == name), debt)
-                _move(state, trial, process, recall)
+                _recall(state, trial, process, recall)
     for claim in state.claims.values():
         share = claim.shares[0] if claim.purpose is Purpose.SERVICE and claim.shares else None
         if share is not None and share.node == name and (recall.whole_node or share.overlaps(debt)):
             debt = debt.beyond(share)
-            if not claim.displaced:
-                claim.displaced = True
-                state.commands.append(Displaced(claim.number))
+            if not claim.recalled:
+                claim.recalled = True
+                state.commands.append(ServiceRecalled(claim.number))
 
 
-def lift(state: State, name: str) -> None:
+def note_lost_work(state: State, trial: TrialRecord, process: Process) -> None:
+    """Keep a trial that has lost work with its node from losing it again and again."""
+    if state.ledger.nodes[process.assigned.node].revocable:
+        trial.request = replace(trial.request, safe=not trial.has_saved)
+        _waive_safety(state, [trial])
+    elif process.recall and process.exit_for:
+        trial.unsaved_recalls += 1
+
+
+def _cost(holder: Holder) -> tuple[bool, float, int]:
+    """Those already on their way come first, so that deciding again picks nobody else."""
+    trial, process = holder
+    return not (trial.is_exiting or process.recall), process.report.at_risk, -trial.number
+
+
+def _recall(state: State, trial: TrialRecord, process: Process, recall: Recall) -> None:
+    if recall.overdue:
+        if not trial.is_exiting:
+            process.recall = recall.reason
+        state.kill(trial, reasons.Killed(recall.reason, lost_work=not trial.is_saved))
+    elif trial.is_exiting:
+        return
+    elif recall.whole_node or trial.is_parked:
+        process.recall = recall.reason
+        state.evict(trial, process, reasons.Stored(recall.reason))
+    elif not process.recall:
+        process.recall = process.pause_for = recall.reason
+        state.to_advance[trial] = None
+        can_park = state.paused_memory.is_enabled(process) and not process.has_workers
+        if can_park and isinstance(trial.state, Working):
+            state.move(trial, Busy(Halted(Halt.FREEZE)))
+            state.commands.append(Freeze(trial.number, trial.attempt))
+
+
+def _lift(state: State, name: str) -> None:
     """Let those who were to pause run on, now that nothing is owed on this node."""
     for trial, process in state.running.items():
-        if (
-            process.recalled
-            and _is_on(process, name)
-            and not (process.dismissed or process.unwanted)
-        ):
-            process.recalled = process.giving_way = ""
-            state.unsettled[trial] = None
+        if process.recall and _is_on(process, name) and not (trial.is_exiting or process.exit_for):
+            process.recall = process.pause_for = None
+            state.to_advance[trial] = None
 
 
-def note_loss(state: State, trial: TrialState, process: Process) -> bool:
-    """Keep a trial that has lost work with its node from losing it again, or say that we cannot."""
-    if state.ledger.nodes[process.told.node].revocable:
-        trial.request = replace(trial.request, safe=not trial.has_saved)
-        waive_safety(state, [trial])
-    elif process.unwanted:
-        trial.fruitless += 1
-    return trial.fruitless < _MAX_FRUITLESS
-
-
-def waive_safety(state: State, trials: Iterable[TrialState]) -> None:
+def _waive_safety(state: State, trials: Iterable[TrialRecord]) -> None:
     """A revocable node is better than none."""
     gone = {name for name, recall in state.recalls.items() if recall.whole_node and recall.overdue}
     safe = [node for name, node in state.ledger.nodes.items() if name not in gone]
@@ -78,36 +112,4 @@ def waive_safety(state: State, trials: Iterable[TrialState]) -> None:
 
 def _is_on(process: Process, name: str) -> bool:
     below = (share for claim in process.owned for share in claim.shares)
-    return any(share.node == name for share in (process.told, *below))
-
-
-def _is_going(process: Process) -> bool:
-    return process.dismissed or bool(process.recalled)
-
-
-def _move(state: State, trial: TrialState, process: Process, recall: Recall) -> None:
-    if recall.overdue:
-        if not process.dismissed:
-            loss = (
-                ""
-                if process.waiting and process.saved
-                else ", losing its work since its checkpoint"
-            )
-            process.recalled = recall.reason
-            state.dismiss(trial, process, f"killed{loss}: {recall.reason}", at_once=True)
-        elif not process.killed:
-            state.commands.append(Dismiss(trial.number, trial.attempt, False, at_once=True))
-        process.killed = True
-    elif process.dismissed:
-        return
-    elif recall.whole_node or process.parked:
-        if not process.unwanted:
-            process.recalled = recall.reason
-            state.evict(trial, process, f"stored: {recall.reason}")
-    elif not process.recalled:
-        process.recalled = process.giving_way = recall.reason
-        state.unsettled[trial] = None
-        if state.parking.budget and not (process.waiting or process.busy or process.has_workers):
-            process.frozen = process.mid_step = True
-            process.saved = process.can_save = False
-            state.order(process, Freeze(trial.number, trial.attempt))
+    return any(share.node == name for share in (process.assigned, *below))

@@ -59,10 +59,8 @@ class Share(Struct, frozen=True):
     def resized(self, request: Request) -> "Share | None":
         """The request on this share's devices, if a running process can take that up.
 
-        It cannot change its devices or its CPUs, which libraries have read once and for all.
+        It cannot change its devices, which CUDA reads once and for all.
         """
-        if request.amounts.get(CPU) != self.amounts.get(CPU):
-            return None
         if sum(request.gpus) == sum(self.gpus.values()) and len(request.gpus) >= len(self.gpus):
             return Share(self.node, request.amounts, self.gpus)
         if len(request.gpus) != len(self.gpus):
@@ -86,6 +84,11 @@ class Need(Struct, frozen=True):
     """All are needed together. Each lies where it would fit if no one else used the engine."""
     requests: tuple[Request, ...] = ()
     """The same, for anywhere. Empty if only those very nodes and devices will do."""
+
+
+def thread_count(share: Share | Request) -> int:
+    """How many threads the libraries of a process with this share are told to use."""
+    return max(1, share.amounts.get(CPU, 0) // WHOLE)
 
 
 def format_bytes(size: float) -> str:

@@ -1,59 +1,93 @@
-"""The core's books, and the few changes to them that all of its decisions are made of."""
+"""All that the core knows, and the few changes to it that its decisions are made of."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from tuneyard.core import reasons
 from tuneyard.core.admission import Admission, Rank
-from tuneyard.core.commands import Changed, Command, Dismiss, Order
+from tuneyard.core.checkpoints import Checkpoints
+from tuneyard.core.commands import Changed, Command, Dismiss, Kill, Order
 from tuneyard.core.events import Recall
 from tuneyard.core.ledger import Ledger
-from tuneyard.core.lifecycle import Claim, Goal, Phase, Process, TrialState
-from tuneyard.core.paused_memory import Parking
+from tuneyard.core.lifecycle import (
+    Busy,
+    Done,
+    Exiting,
+    Failed,
+    Halt,
+    Halted,
+    Parked,
+    Phase,
+    Queued,
+    Stored,
+    TrialState,
+    Working,
+    check_move,
+    phase_of,
+)
+from tuneyard.core.paused_memory import PausedMemory
+from tuneyard.core.reasons import Reason
+from tuneyard.core.records import Claim, Holder, PausedBy, Process, TrialRecord
 from tuneyard.core.resources import Share
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The experiment's settings that the core goes by."""
+
     max_running: int | None = None
     max_failures: int = 0
     """How often a trial is retried; -1 for always."""
     save_at_end: bool = False
     paused_memory: int | None = None
-    """None for a tenth of the memory that has been granted."""
+    """None for a tenth of each node's memory."""
+    num_to_keep: int | None = None
+    max_total_size: int | None = None
 
 
 class State:
+    """The trials, the claims and the ledger. The other modules of the core are functions of it."""
+
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.ledger = Ledger()
         self.admission = Admission(self.ledger)
-        self.parking = Parking(rules.paused_memory or 0)
-        self.trials: dict[int, TrialState] = {}
-        """Those not yet in a final phase, so that no cost grows with the finished ones."""
-        self.running: dict[TrialState, Process] = {}
+        self.paused_memory = PausedMemory(rules.paused_memory)
+        self.trials: dict[int, TrialRecord] = {}
+        """Only the unfinished ones, so that no cost grows with those that have finished."""
+        self.checkpoints = Checkpoints(rules.num_to_keep, rules.max_total_size, self.trials)
+        self.running: dict[TrialRecord, Process] = {}
         """The processes that are not parked."""
         self.claims: dict[int, Claim] = {}
-        self.unsettled: dict[TrialState, None] = {}
-        """Trials that the next decision must look at."""
-        self.awaiting_parking: dict[TrialState, None] = {}
-        self.stirred = False
-        """Whether admission could come out otherwise than it last did."""
         self.recalls: dict[str, Recall] = {}
-        self.starved = False
-        self.draining = False
         self.commands: list[Command] = []
 
-    def slots(self) -> int | None:
-        cap = self.rules.max_running
-        return None if cap is None else cap - len(self.running)
+        self.to_advance: dict[TrialRecord, None] = {}
+        """The trials whose process the next decision must look at."""
+        self.waiting_to_park: dict[TrialRecord, None] = {}
+        self.postponed: dict[TrialRecord, None] | None = None
+        """During `Core.decide_urgent` and until the next full decision: those not to go on yet."""
+        self.needs_admission = False
+        """Whether admission could come out otherwise than it last did."""
 
-    def processes(self) -> list[tuple[TrialState, Process]]:
-        trials = dict.fromkeys([*self.running, *self.parking])
+        self.starved = False
+        self.draining = False
+        self.no_new_trials: reasons.Why | None = None
+
+    def slots(self) -> int | None:
+        """How many more trials may run, or None if there is no limit."""
+        limit = self.rules.max_running
+        return None if limit is None else limit - len(self.running)
+
+    def processes(self) -> list[Holder]:
+        trials = dict.fromkeys([*self.running, *self.paused_memory])
         return [(trial, trial.process) for trial in trials if trial.process]
 
-    def is_still(self) -> bool:
+    def is_quiet(self) -> bool:
         """Whether no process is doing anything, so that no event is on its way."""
-        return not self.running and self.parking.is_still()
+        return not self.running and self.paused_memory.is_quiet()
 
     def engine_may_help(self, fits: Callable[[], object]) -> bool:
         """Whether something that is blocked could still be given more by the engine."""
@@ -62,66 +96,120 @@ class State:
         with self.ledger.supposing(released=withheld):
             return bool(fits())
 
-    def revisit_waiting(self) -> None:
-        """Have another look at those that wait for room in `paused_memory`."""
-        self.unsettled.update(self.awaiting_parking)
-        self.awaiting_parking.clear()
+    def retry_parking(self) -> None:
+        """Have another look at the trials that wait for room in `paused_memory`."""
+        self.to_advance.update(self.waiting_to_park)
+        self.waiting_to_park.clear()
 
-    def change(self, trial: TrialState, phase: Phase, reason: str, failed: bool = False) -> None:
-        if trial.phase is Phase.QUEUED and phase is not Phase.QUEUED:
-            self.admission.withdraw(trial)
-            self.stirred |= phase is not Phase.RUNNING
-        if (phase, reason) != (trial.phase, trial.reason):
-            trial.phase, trial.reason = phase, reason
-            self.commands.append(Changed(trial.number, phase, reason, failed))
-        if phase in (Phase.DONE, Phase.FAILED):
-            del self.trials[trial.number]
-            self.unsettled.pop(trial, None)
-
-    def rest(
-        self, trial: TrialState, reason: str, rank: Rank = Rank.STARTED, failed: bool = False
+    def move(
+        self,
+        trial: TrialRecord,
+        new: TrialState,
+        reason: Reason | None = None,
+        rank: Rank = Rank.STARTED,
     ) -> None:
-        """Put a trial that is not running where its goal says."""
-        if trial.process is None and (never := self.ledger.why_never(trial.request)):
-            self.change(trial, Phase.FAILED, never, failed)
-        # While draining, a parked trial is woken in the hope that it will save.
-        elif trial.goal is Goal.RUN or (self.draining and trial.process):
-            self.change(trial, Phase.QUEUED, reason, failed)
-            self.admission.enqueue(trial, rank if trial.attempt else Rank.NEW)
-            self.stirred = True
+        """Change a trial's state, and keep the queue in step. A move with a reason is recorded."""
+        old = trial.state
+        check_move(old, new)
+        trial.state = new
+        if isinstance(new, Queued) or (isinstance(new, Parked) and new.queued):
+            self.needs_admission |= self.admission.enqueue(
+                trial, rank if trial.attempt else Rank.NEW
+            )
+        elif self.admission.withdraw(trial):
+            self.needs_admission = True
+        if reason is not None:
+            self._record(trial, old, reason)
+        if isinstance(new, Done | Failed):
+            del self.trials[trial.number]
+            self.to_advance.pop(trial, None)
+            self.checkpoints.finished(trial.number, failed=isinstance(new, Failed))
+
+    def queue_or_store(
+        self, trial: TrialRecord, reason: Reason | None, rank: Rank = Rank.STARTED
+    ) -> None:
+        """Put a trial that has no process where it is wanted."""
+        if trial.end_reason:
+            self.move(trial, Done(), reasons.Stopped(trial.end_reason))
+        elif never := self.ledger.why_never(trial.request):
+            self.move(trial, Failed(), never)
+        elif trial.paused_by:
+            self.move(trial, Stored(), reason or _paused(trial, None))
         else:
-            self.change(trial, Phase.PAUSED, reason, failed)
+            self.move(trial, Queued(), reason, rank)
 
-    def stop_running(self, trial: TrialState) -> None:
-        if process := self.running.pop(trial, None):
-            self.ledger.seat(process.told, -1)
+    def wants_to_run(self, trial: TrialRecord) -> bool:
+        """For a parked trial. In a drain it is woken, in the hope that it will save."""
+        return self.draining or not trial.paused_by
 
-    def rebook(self, process: Process, share: Share) -> None:
-        self.ledger.release(process.held)
-        self.ledger.book(share)
-        process.held = share
-        self.stirred = True
+    def halt(self, trial: TrialRecord, halt: Halt) -> None:
+        """Note that its process waits in this as well. An order that is under way stays so."""
+        halted = trial.halted
+        halted = replace(halted, halt=halted.halt | halt) if halted else Halted(halt)
+        self.move(trial, Busy(halted) if isinstance(trial.state, Busy) else halted)
+        self.to_advance[trial] = None
 
-    def order(self, process: Process, order: Order) -> None:
-        """Give a waiting process something to do, after which it will wait again."""
-        process.waiting, process.busy = False, True
+    def unhalt(self, trial: TrialRecord, halt: Halt) -> None:
+        """Let a halted process out of this. It works again if it waits in nothing else."""
+        assert isinstance(trial.state, Halted)
+        if rest := trial.state.halt & ~halt:
+            self.move(trial, Halted(rest))
+            self.to_advance[trial] = None
+        else:
+            self.move(trial, Working())
+
+    def order(self, trial: TrialRecord, order: Order) -> None:
+        """Give a halted or parked process something to do, after which it will wait again."""
+        assert isinstance(trial.state, Halted | Parked)
+        self.move(trial, Busy(trial.state))
         self.commands.append(order)
 
-    def dismiss(
-        self, trial: TrialState, process: Process, reason: str, at_once: bool = False
-    ) -> None:
-        self.change(trial, Phase.LEAVING, reason)
-        self.commands.append(
-            Dismiss(
-                trial.number,
-                trial.attempt,
-                process.waiting and not process.mid_step,
-                at_once or process.suspended,
-            )
-        )
-        process.dismissed_waiting = process.waiting
-        process.waiting, process.dismissed = False, True
+    def dismiss(self, trial: TrialRecord, reason: Reason) -> None:
+        """Tell a process to exit, whether or not that loses work."""
+        state = trial.state
+        waiting = isinstance(state, Halted | Parked) and state.halt is not Halt.FREEZE
+        order = Dismiss(trial.number, trial.attempt, waiting, at_once=trial.is_suspended)
+        self.move(trial, Exiting(trial.phase, reason, loses_work=not trial.is_saved), reason)
+        self.commands.append(order)
 
-    def evict(self, trial: TrialState, process: Process, reason: str) -> None:
-        process.unwanted = reason
-        self.unsettled[trial] = None
+    def kill(self, trial: TrialRecord, reason: Reason) -> None:
+        """End a process now. One that is exiting already keeps its first reason."""
+        state = trial.state
+        if not isinstance(state, Exiting):
+            self.move(trial, Exiting(trial.phase, reason, not trial.is_saved, killed=True), reason)
+        elif state.killed:
+            return
+        else:
+            self.move(trial, replace(state, killed=True))
+        self.commands.append(Kill(trial.number, trial.attempt))
+
+    def evict(self, trial: TrialRecord, process: Process, reason: Reason) -> None:
+        """Have a process exit as soon as that loses no work."""
+        if process.exit_for != reason and not trial.is_exiting:
+            process.exit_for = reason
+            self.to_advance[trial] = None
+
+    def stop_running(self, trial: TrialRecord) -> None:
+        if process := self.running.pop(trial, None):
+            self.ledger.count_trial(process.assigned, -1)
+
+    def rebook(self, process: Process, share: Share) -> None:
+        self.ledger.release(process.booked)
+        self.ledger.book(share)
+        process.booked = share
+        self.needs_admission = True
+
+    def _record(self, trial: TrialRecord, old: TrialState, reason: Reason) -> None:
+        previous, phase, exiting = phase_of(old), trial.phase, trial.is_exiting
+        failed = isinstance(reason, reasons.Failed)
+        if phase is Phase.PAUSED and not exiting:
+            reason = _paused(trial, reason)
+        if reason != trial.reason or phase is not previous or type(trial.state) is not type(old):
+            trial.reason = reason
+            self.commands.append(Changed(trial.number, previous, phase, reason, exiting, failed))
+
+
+def _paused(trial: TrialRecord, how: Reason | None) -> reasons.Paused:
+    if isinstance(how, reasons.Paused):
+        how = how.how
+    return reasons.Paused(PausedBy.USER in trial.paused_by, how)

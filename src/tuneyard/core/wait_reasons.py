@@ -1,84 +1,100 @@
-"""Why something waits, with the amounts and with who holds the rest."""
+"""Why something waits, with the amounts and with who holds the rest. For `tuneyard status`."""
 
-from tuneyard.core import gangs
-from tuneyard.core.lifecycle import Phase, Purpose, TrialState
-from tuneyard.core.resources import GPU, WHOLE, Request, Share, format_amount
+import functools
+
+from tuneyard.core import gangs, reasons
+from tuneyard.core.lifecycle import Phase
+from tuneyard.core.reasons import Purpose, Reason, Why
+from tuneyard.core.records import PausedBy, Process, TrialRecord
+from tuneyard.core.resources import GPU, Request, Share
 from tuneyard.core.state import State
 
-_NAMED = 6
+_HOLDERS_NAMED = 6
 
 
-def why_waiting(state: State, trial: TrialState | None, upcoming: Request) -> str:
-    process = trial.process if trial else None
-    if trial and process and not process.parked:
-        for claim in process.awaited:
-            if claim.purpose is Purpose.RETURN:
-                lent = process.told.beyond(process.held)
-                return f"waits for the CPU that it lent: {_lack(state, [lent], trial)}"
-            what = "its workers" if claim.purpose is Purpose.WORKERS else "a service"
-            shares = gangs.plan(state.ledger, claim.requests, ()) or []
-            return f"waits for {what}: {_lack(state, shares, None)}"
-        if (
-            process.target
-            and (growth := process.target.beyond(process.held))
-            and not process.has_workers
-        ):
-            return f"waits to grow: {_lack(state, [growth], trial)}"
-        return ""
-    if trial and trial.phase is not Phase.QUEUED:
-        return ""
-    if trial and trial.yields_to and trial.yields_to.pending:
-        return "has given way to another trial's request"
+def of_trial(state: State, trial: TrialRecord, in_detail: bool) -> Reason | None:
+    """Details take a pass over all processes. Without them, a queued trial has its last reason."""
+    phase, process = trial.phase, trial.process
+    if trial.paused_by and not trial.end_reason:
+        how = trial.reason.how if isinstance(trial.reason, reasons.Paused) else Why.PAUSE_PENDING
+        return reasons.Paused(PausedBy.USER in trial.paused_by, how)
+    if trial.number in state.checkpoints.waiting:
+        return Why.DISK_BUDGET
+    if process and phase is Phase.RUNNING:
+        return _of_running(state, trial, process)
+    if phase is not Phase.QUEUED or not in_detail:
+        return trial.reason
+    if trial.is_yielding:
+        return Why.GAVE_WAY
+    if process and state.slots() != 0:
+        return _shortage(state, [process.lent()], trial)
+    return _of_request(state, trial.request, trial) or Why.OTHERS_GO_FIRST
+
+
+def of_new_trial(state: State, request: Request) -> Reason | None:
+    if state.slots() != 0 and state.paused_memory.is_crowded(len(state.running)):
+        return Why.PAUSED_MEMORY_FULL
+    others_wait = state.admission or state.admission.claims
+    return _of_request(state, request, None) or (Why.OTHERS_GO_FIRST if others_wait else None)
+
+
+def _of_running(state: State, trial: TrialRecord, process: Process) -> Reason | None:
+    for claim in process.awaited:
+        if claim.purpose is Purpose.LENT_CPU:
+            return reasons.WaitsFor(claim.purpose, _shortage(state, [process.lent()], trial))
+        shares = gangs.plan(state.ledger, claim.requests, ()) or []
+        return reasons.WaitsFor(claim.purpose, _shortage(state, shares, None))
+    growth = process.target.beyond(process.booked) if process.target else None
+    if growth and not process.has_workers:
+        return reasons.WaitsFor(None, _shortage(state, [growth], trial))
+    return None
+
+
+def _of_request(state: State, request: Request, waiter: TrialRecord | None) -> Reason | None:
     if state.slots() == 0:
-        return f"max_concurrent_trials is {state.rules.max_running}"
-    if process:
-        return _lack(state, [process.told.beyond(process.held)], trial)
-    request = trial.request if trial else upcoming
+        return reasons.ConcurrencyLimit(state.rules.max_running or 0)
     if never := state.ledger.why_never(request):
         return never
-    if trial is None and state.parking.is_crowded(len(state.running)):
-        return "paused_memory is full of trials that have no checkpoint"
-    if state.ledger.find(request) is not None:
-        return "others go first" if trial or state.admission or state.admission.claims else ""
-    return _lack(state, [state.ledger.likeliest(request)], trial)
+    if state.ledger.find(request) is None:
+        return _shortage(state, [state.ledger.likeliest(request)], waiter)
+    return None
 
 
-def _lack(state: State, shares: list[Share], waiter: TrialState | None) -> str:
+def _shortage(state: State, shares: list[Share], waiter: TrialRecord | None) -> Reason:
+    """The first card or resource of which too little is free for these shares."""
     for name in dict.fromkeys(share.node for share in shares):
-        wanted, node = Share(name), state.ledger.nodes[name]
-        for share in shares:
-            wanted = wanted.plus(share) if share.node == name else wanted
-        on = f" on {name}" if len(state.ledger.nodes) > 1 else ""
+        wanted = functools.reduce(Share.plus, (share for share in shares if share.node == name))
+        free = state.ledger.nodes[name].free
         for card, amount in wanted.gpus.items():
-            if (free := max(0, node.free.gpus[card])) < amount:
-                label = f"GPU {list(node.total.gpus).index(card)}{on}"
-                holders = _holders(state, Share(name, gpus={card: amount}), waiter)
-                there = f"{label} has {free / WHOLE:g} free"
-                return f"needs {format_amount(GPU, amount)}; {there}{holders}"
+            if free.gpus[card] < amount:
+                return _holders(state, Share(name, gpus={card: amount}), free.gpus[card], waiter)
         for resource, amount in wanted.amounts.items():
-            if (free := max(0, node.free.amounts[resource])) < amount:
-                holders = _holders(state, Share(name, {resource: amount}), waiter)
-                there = f"free{on}: {format_amount(resource, free)}"
-                return f"needs {format_amount(resource, amount)}; {there}{holders}"
-        if full := state.ledger.lacks_seat(wanted):
-            return full
-    return "others go first"
+            if (left := free.amounts[resource]) < amount:
+                return _holders(state, Share(name, {resource: amount}), left, waiter)
+        if saturated := state.ledger.why_saturated(wanted):
+            return saturated
+    return Why.OTHERS_GO_FIRST
 
 
-def _holders(state: State, wanted: Share, waiter: TrialState | None) -> str:
-    numbers = sorted(
+def _holders(state: State, wanted: Share, free: int, waiter: TrialRecord | None) -> Reason:
+    """`wanted` is an amount of one resource, or of one card."""
+    node = state.ledger.nodes[wanted.node]
+    ((name, needed),) = (wanted.gpus or wanted.amounts).items()
+    trials = sorted(
         trial.number
         for trial, process in state.processes()
         if trial is not waiter and any(map(wanted.overlaps, process.holdings()))
     )
-    names = [f"{number:05d}" for number in numbers[:_NAMED]]
-    if len(numbers) > _NAMED:
-        names.append(f"{len(numbers) - _NAMED} more")
-    services = [s for claim in state.claims.values() if claim.owner is None for s in claim.shares]
-    others = {
-        "a service": services,
-        "other programs": list(filter(None, [state.ledger.nodes[wanted.node].foreign])),
-        "the engine, which has not granted it": state.ledger.withheld(),
-    }
-    names += (name for name, shares in others.items() if any(map(wanted.overlaps, shares)))
-    return f", the rest is held by {', '.join(names)}" if names else ""
+    services = (s for claim in state.claims.values() if claim.owner is None for s in claim.shares)
+    return reasons.HeldByOthers(
+        resource=GPU if wanted.gpus else name,
+        needed=needed,
+        free=max(free, 0),
+        node=node.name if len(state.ledger.nodes) > 1 else None,
+        card=list(node.total.gpus).index(name) if wanted.gpus else None,
+        trials=trials[:_HOLDERS_NAMED],
+        more_trials=len(trials[_HOLDERS_NAMED:]),
+        service=any(map(wanted.overlaps, services)),
+        other_programs=node.external is not None and wanted.overlaps(node.external),
+        withheld=any(map(wanted.overlaps, state.ledger.withheld())),
+    )

@@ -1,116 +1,105 @@
-"""What schedulers, and the rest of the driver, may ask for a trial."""
+"""The `tune_controller` that schedulers are given."""
 
+import pickle
 from collections import deque
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from tuneyard.common.nested import Config, Metrics
-from tuneyard.common.notices import Notices
+from tuneyard.common import pickling
+from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.placement import from_units
-from tuneyard.core.events import Event, Outdated, SaveWanted, Steered
-from tuneyard.core.lifecycle import Goal
-from tuneyard.core.machine import Core
+from tuneyard.core import events, reasons
+from tuneyard.core.reasons import EndReason
+from tuneyard.core.records import PausedBy
 from tuneyard.core.resources import CPU, GPU
-from tuneyard.model.trial import EndReason, StoredCheckpoint, Trial
-from tuneyard.store.experiment import Experiment
+from tuneyard.driver.checkpoints import CheckpointReporter
+from tuneyard.driver.context import RunContext
+from tuneyard.driver.trial_resources import TrialResources
+from tuneyard.model.trial import StoredCheckpoint, Trial
+from tuneyard.ui.summary import show
+
+_PARAMS_LOGGED = 20
+
+
+class _Clone(NamedTuple):
+    """A request to have a trial go on from another's checkpoint."""
+
+    trial: Trial
+    donor: Trial
+    source: StoredCheckpoint
+    config: Config
 
 
 class TrialController:
-    """The `Controller`. Wishes are queued, so that no scheduler is called from within itself."""
+    """Takes a scheduler's requests, and passes them to the core once its call has returned.
 
-    def __init__(self, experiment: Experiment, core: Core, notices: Notices) -> None:
+    So no scheduler is called from within itself, and its call needs no lock.
+    """
+
+    def __init__(
+        self, context: RunContext, resources: TrialResources, checkpoints: CheckpointReporter
+    ) -> None:
         self.spent = False
         self.stalled = False
-        self.paused: dict[Trial, None] = {}
+        self.live: dict[int, Trial] = {}
         self.rungs: deque[tuple[str, float, Metrics]] = deque()
-        self._experiment = experiment
-        self._core = core
-        self._notices = notices
-        self._wishes: deque[Event] = deque()
-        self._clones: deque[tuple[Trial, Trial, StoredCheckpoint, Config]] = deque()
+        self._context = context
+        self._experiment = context.experiment
+        self._resources = resources
+        self._checkpoints = checkpoints
+        self._requests: deque[events.Event | _Clone] = deque()
+        self._cloned_during: dict[int, int] = {}
 
-    @property
-    def has_wishes(self) -> bool:
-        return bool(self._wishes or self._clones or self._experiment.edits)
-
-    def take_wishes(self) -> Iterator[Event]:
-        while self._clones or self._wishes:
-            yield self._clone(*self._clones.popleft()) if self._clones else self._wishes.popleft()
+    # For schedulers. `Controller` in policies/scheduler.py says what each does.
 
     def get_trials(self) -> list[Trial]:
         return self._experiment.trials
 
     def get_live_trials(self) -> list[Trial]:
-        return [self._experiment.trials[number] for number in self._core.trials]
+        return list(self.live.values())
 
     def capacity(self) -> dict[str, float]:
-        usage = self._core.ledger.usage()
+        with self._context.background.lock:
+            usage = self._context.core.ledger.usage()
         return {name: from_units(name, total) for name, (_, total) in usage.items()}
 
     def stop_trial(self, trial: Trial) -> None:
         self.end_trial(trial, EndReason.SCHEDULER)
 
-    def end_trial(self, trial: Trial, ending: EndReason) -> None:
-        if not (trial.is_finished() or trial.ending):
-            trial.ending = ending
-            self._steer(trial, Goal.STOP)
-
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
         if not (trial.is_finished() or trial.ending or trial.paused):
-            self._steer(trial, Goal.PAUSE)
+            trial.paused = True
+            self._request(trial, events.Paused(trial.number))
 
     def resume_trial(self, trial: Trial) -> None:
         if trial.paused:
-            self._steer(trial, Goal.RUN)
-            if trial.status == Trial.PAUSED and not trial.held:
+            trial.paused = False
+            self._request(trial, events.Resumed(trial.number))
+            # Schedulers that were written for Ray Tune look at the status again in the same call.
+            record = self._context.core.trials.get(trial.number)
+            if trial.status == Trial.PAUSED and record and PausedBy.USER not in record.paused_by:
                 trial.status = Trial.PENDING
 
-    def hold(self, trial: Trial, held: bool) -> None:
-        """The user's pause, which is apart from the scheduler's. A trial runs if it has neither."""
-        if trial.held != held and not trial.is_finished():
-            trial.held = held
-            self._steer(trial, Goal.PAUSE if trial.paused else Goal.RUN)
-
     def save_trial(self, trial: Trial) -> None:
-        self._wishes.append(SaveWanted(trial.number))
+        self._requests.append(events.SaveWanted(trial.number))
 
     def clone_trial(self, trial: Trial, donor: Trial, config: Config) -> bool:
+        if self._has_ended(trial):
+            return False
         if donor.resume_point is None or not donor.can_resume:
             lack = "never loads a checkpoint" if donor.resume_point else "has no checkpoint"
-            self._notices.warn_once(
+            self._context.notices.warn_once(
                 "clone",
                 f"{trial} goes on as it is: it was to take over from {donor}, which {lack}. "
                 "Report checkpoints, and load them with tune.get_checkpoint().",
             )
             return False
-        self._clones.append((trial, donor, donor.resume_point, config))
+        self._requests.append(_Clone(trial, donor, donor.resume_point, config))
         return True
 
     def report_rung(self, trial: Trial, budget: float, result: Metrics) -> None:
         self.rungs.append((trial.trial_id, budget, result))
 
-    def mark_paused(self, trial: Trial, paused: bool) -> None:
-        trial.paused = paused
-        if paused:
-            self.paused[trial] = None
-        else:
-            self.paused.pop(trial, None)
-
-    def _steer(self, trial: Trial, goal: Goal) -> None:
-        self.mark_paused(trial, goal is Goal.PAUSE)
-        self._experiment.touch(trial)
-        self._wishes.append(
-            Steered(trial.number, Goal.PAUSE if trial.held and goal is Goal.RUN else goal)
-        )
-
-    def _clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> Event:
-        self._experiment.copy_checkpoint(trial, donor, source)
-        trial.set_config(config)
-        self._experiment.log(
-            trial, "cloned", f"takes over from {donor} with {trial.evaluated_params}"[:500], []
-        )
-        return Outdated(trial.number, replaced=True)
-
-    # Schedulers that were written for Ray Tune reach for these.
+    # For schedulers that were written for Ray Tune.
 
     def _set_trial_status(self, trial: Trial, status: str) -> None:
         if status != Trial.PENDING:
@@ -126,3 +115,68 @@ class TrialController:
 
     def get_num_gpus(self) -> float:
         return self.capacity().get(GPU, 0)
+
+    # For the rest of the driver.
+
+    def end_trial(self, trial: Trial, reason: EndReason) -> None:
+        if not (trial.is_finished() or trial.ending):
+            trial.ending, trial.paused = reason, False
+            self._request(trial, events.Stopped(trial.number, reason))
+
+    def has_paused(self) -> bool:
+        """Whether the scheduler has paused any trial."""
+        return any(trial.paused for trial in self.live.values())
+
+    def has_requests(self) -> bool:
+        return bool(self._requests or self._experiment.edits)
+
+    def was_cloned_during(self, trial: int, attempt: int) -> bool:
+        """What such an attempt had reported, and was yet to be recorded, no longer counts."""
+        return self._cloned_during.get(trial) == attempt
+
+    def apply_requests(self) -> None:
+        while self._requests:
+            request = self._requests.popleft()
+            if isinstance(request, _Clone):
+                self._clone(*request)
+            else:
+                self._context.tell(request)
+        while self._experiment.edits:
+            number, what = self._experiment.edits.pop()
+            trial = self._experiment.trials[number]
+            if what == "config":
+                self._reconfigure(trial)
+            self._experiment.touch(trial)
+            self._resources.edited(trial)
+
+    def _has_ended(self, trial: Trial) -> bool:
+        """The core knows first that a result was the trial's last."""
+        returned = trial.number in self.live and self._context.core.has_ended(trial.number)
+        return returned or trial.ending is not None or trial.is_finished()
+
+    def _request(self, trial: Trial, event: events.Event) -> None:
+        self._experiment.touch(trial)
+        self._requests.append(event)
+
+    def _clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> None:
+        self._experiment.copy_checkpoint(trial, donor, source)
+        self._checkpoints.added(trial)
+        trial.set_config(config)
+        params = {k: show(v) for k, v in list(trial.evaluated_params.items())[:_PARAMS_LOGGED]}
+        self._experiment.log(trial, "cloned", reasons.Cloned(str(donor), params), [])
+        self._cloned_during[trial.number] = trial.attempt
+        self._context.tell(events.Cloned(trial.number))
+
+    def _reconfigure(self, trial: Trial) -> None:
+        """A config that is set to what its process already has needs no restart."""
+        launched = self._context.loop.outbox.launched_configs.get(trial.number)
+        differs = launched is None or _values(pickle.loads(launched)) != _values(trial.config)
+        if not differs and trial.has_new_config():
+            trial.past_configs.pop()
+        self._experiment.save_config(trial)
+        self._context.tell(events.Reconfigured(trial.number, differs))
+
+
+def _values(config: Config) -> dict[str, bytes]:
+    """Pickles compare where arrays do not, and tell 1 from 1.0 and True."""
+    return {key: pickling.pack(value, key) for key, value in flatten(config).items()}

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tuneyard.common.errors import StorageError, TuneError
@@ -12,15 +13,19 @@ from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
 from tuneyard.core.machine import Core
 from tuneyard.driver import restore, standalone_services
-from tuneyard.driver.capacity import equip
-from tuneyard.driver.loop import Driver
+from tuneyard.driver.background import BackgroundTurns
+from tuneyard.driver.capacity import grant_initial_capacity
+from tuneyard.driver.context import RunContext
+from tuneyard.driver.loop import Loop
 from tuneyard.driver.plan import Plan
-from tuneyard.driver.registry import Registry, never_runs
+from tuneyard.driver.run import ExperimentRun
 from tuneyard.driver.signals import Interrupts
 from tuneyard.engines.base import Engine
 from tuneyard.model.trial import Trial
+from tuneyard.store.experiment import Experiment
 from tuneyard.trial.libraries import libraries_behind
 from tuneyard.trial.program import Program, launch_setting, write_payload
+from tuneyard.ui.warnings import never_runs
 
 _PAYLOADS = ".trainable-*"
 
@@ -36,12 +41,12 @@ def run(plan: Plan, engine: Engine, folder: Path, start: restore.Start) -> list[
         for stale in set(folder.glob(_PAYLOADS)) - {Path(program.payload)}:
             stale.unlink(missing_ok=True)
         interrupts = stack.enter_context(Interrupts())
-        registry = Registry(plan, experiment, core, notices)
+        this_run = ExperimentRun(_context(plan, experiment, core, engine, notices), interrupts)
         stack.callback(engine.close)
         engine.start(program)
         how_to_go_on = f"To go on: tune.Tuner.restore({str(folder)!r}, trainable).fit()"
         try:
-            Driver(registry, engine).run(start, interrupts)
+            this_run.run(start)
         except KeyboardInterrupt:
             notices.warn_once("interrupted", f"Interrupted. {how_to_go_on}")
             raise
@@ -49,7 +54,7 @@ def run(plan: Plan, engine: Engine, folder: Path, start: restore.Start) -> list[
         notices.warn_once("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
     if interrupts.received == signal.SIGTERM:
         raise SystemExit(128 + signal.SIGTERM)
-    if (failed := registry.first_failure) and failed.failure:
+    if (failed := this_run.updates.first_failure) and failed.failure:
         if plan.fail_fast == "raise":
             raise failed.failure.exception()
         notices.warn_once("fail fast", f"Stopped at the first failure. {how_to_go_on}")
@@ -65,13 +70,32 @@ def refuse_if_reimported() -> None:
 
 
 def _core(plan: Plan, engine: Engine) -> Core:
-    core = Core(plan.rules)
+    retention = plan.retention
+    core = Core(
+        replace(plan.rules, num_to_keep=retention.keep, max_total_size=retention.max_total_size)
+    )
     for share in standalone_services.shares():
         engine.set_aside(share)
-    equip(core, engine)
+    grant_initial_capacity(core, engine)
     if not callable(plan.resources) and (why := core.ledger.why_never(as_request(plan.resources))):
-        raise TuneError(never_runs(f"A trial of {plan.trainable_name}", why).summary)
+        raise TuneError(never_runs(f"A trial of {plan.trainable_name}", why))
     return core
+
+
+def _context(
+    plan: Plan, experiment: Experiment, core: Core, engine: Engine, notices: Notices
+) -> RunContext:
+    loop = Loop(
+        core,
+        engine,
+        experiment.trials,
+        notices,
+        experiment.folder,
+        services_folder=experiment.folder / f"services_{experiment.prefix}",
+        run_id=os.urandom(4).hex(),
+        look_outside=standalone_services.look_up,
+    )
+    return RunContext(plan, experiment, notices, core, loop, BackgroundTurns(loop))
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from tuneyard.common.errors import TuneError, did_you_mean
 from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.common.notices import Notices
+from tuneyard.core.reasons import EndReason
 from tuneyard.driver.plan import Plan
-from tuneyard.model.trial import EndReason, Trial
+from tuneyard.model.trial import Trial
 from tuneyard.search.searcher import as_list
 from tuneyard.trial.meter import AUTOMATIC_KEYS
 
@@ -15,7 +16,10 @@ _TRIALS_BEFORE_ERROR = 5
 
 
 class MetricCheck:
-    """A single result may lack a metric, as when validation runs less often than training."""
+    """Records each trial's scores, and warns, then raises, if a needed metric never comes.
+
+    A single result may lack a metric, as when validation runs less often than training.
+    """
 
     def __init__(self, plan: Plan, trials: Iterable[Trial], notices: Notices) -> None:
         self._notices = notices

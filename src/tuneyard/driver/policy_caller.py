@@ -1,8 +1,4 @@
-"""The user's searcher, scheduler, stopper and callbacks: consulting them, and keeping their state.
-
-Their state is saved in the transaction that holds the results it came from, so a restore finds
-the two in step.
-"""
+"""Calling the user's searcher, scheduler, stopper and callbacks."""
 
 import time
 from collections.abc import Mapping
@@ -10,16 +6,15 @@ from typing import Any
 
 from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import Config, Metrics, flatten
-from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
+from tuneyard.core.reasons import EndReason
+from tuneyard.driver.context import RunContext
 from tuneyard.driver.controller import TrialController
-from tuneyard.driver.plan import Plan
 from tuneyard.driver.policy_states import PolicyStates
-from tuneyard.model.trial import EndReason, Trial
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.scheduler import TrialScheduler
 from tuneyard.search.searcher import Searcher
-from tuneyard.store.experiment import Experiment
 
 SEARCHER_PATIENCE = 30.0
 """Seconds that a searcher may go on having no suggestion, when no trial is left to wait for."""
@@ -33,26 +28,43 @@ _DECISIONS = [
 
 
 class PolicyCaller:
+    """Makes every call to a policy, checks its answer, and has its state saved with the commit.
+
+    Any of these calls may be slow, so the loop may turn in the background meanwhile.
+    """
+
     def __init__(
-        self,
-        plan: Plan,
-        experiment: Experiment,
-        controller: TrialController,
-        notices: Notices,
-        others: Mapping[str, Stateful],
+        self, context: RunContext, controller: TrialController, sizers: Mapping[str, Stateful]
     ) -> None:
-        self.turn = 0
-        self._plan = plan
-        self._experiment = experiment
+        self._plan = context.plan
+        self._trials = context.experiment.trials
+        self._notices = context.notices
+        self._background = context.background
         self._controller = controller
-        self._notices = notices
-        self.states = PolicyStates(plan, experiment, controller, notices, others)
-        self._others = others
+        self._sizers = sizers
+        self.states = PolicyStates(
+            self._plan, context.experiment, controller, self._notices, sizers
+        )
+        self._turn = 0
         self._searcher_finished = False
         self._silent_since: float | None = None
         self._note_if_spent()
 
+    def set_up(self) -> None:
+        plan = self._plan
+        self.call_back(
+            "setup",
+            stop=plan.stopper,
+            num_samples=plan.num_samples,
+            total_num_samples=plan.trial_count,
+        )
+
+    def begin_turn(self) -> None:
+        self._turn += 1
+        self.announce("on_step_begin")
+
     def suggest(self, trial_id: str, idle: bool) -> Config | None:
+        """`idle` says that no trial is left whose result could change the searcher's mind."""
         searcher = type(self._plan.searcher).__name__
         suggestion = self._ask("searcher", Searcher.suggest, trial_id)
         if not isinstance(suggestion, dict | None) and suggestion != Searcher.FINISHED:
@@ -79,54 +91,67 @@ class PolicyCaller:
         self._note_if_spent()
         self._ask("scheduler", TrialScheduler.on_trial_add, self._controller, trial)
 
+    def starting(self, trial: Trial) -> None:
+        self.announce("on_trial_start", trial=trial)
+        if trial.has_checkpoint():
+            self.announce("on_trial_restore", trial=trial)
+
     def judge(self, trial: Trial, result: Metrics, flat: Metrics, repeat: bool) -> None:
-        """Let a result decide its trial's fate. Only the stopper hears of a repeated step."""
-        control, stopper = self._controller, self._plan.stopper
-        if stopper:
-            self.states.touch("stopper")
-        if (stopper and stopper(trial.trial_id, result)) or result["done"]:
-            control.end_trial(trial, EndReason.CONDITION)
+        """Let a result decide whether its trial goes on. Only the stopper sees a repeated step."""
+        controller = self._controller
+        if self._should_stop(trial, result) or result["done"]:
+            controller.end_trial(trial, EndReason.CONDITION)
         if repeat or trial.ending:
             return
-        decision = self._ask("scheduler", TrialScheduler.on_trial_result, control, trial, flat)
+        decision = self._ask("scheduler", TrialScheduler.on_trial_result, controller, trial, flat)
         if decision not in _DECISIONS:
             raise TuneError(
                 f"{type(self._plan.scheduler).__name__}.on_trial_result() must return one of "
                 f"{_DECISIONS}, not {decision!r}."
             )
         if decision == TrialScheduler.STOP:
-            control.stop_trial(trial)
+            controller.stop_trial(trial)
         elif decision == TrialScheduler.PAUSE:
-            control.pause_trial(trial)
+            controller.pause_trial(trial)
         if not trial.ending:
             self._ask("searcher", Searcher.on_trial_result, trial.trial_id, flat)
 
-    def choose(self) -> None:
-        """Resume the paused trials that the scheduler names."""
-        control = self._controller
-        while control.paused:
-            trial = self._plan.scheduler.choose_trial_to_run(control)
-            if trial not in control.paused:
-                break
-            control.resume_trial(trial)
-        # It is asked on every turn, and mostly has nothing to say.
-        if control.has_wishes:
+    def choose(self) -> bool:
+        """Resume the paused trials that the scheduler names. Say whether it asked for anything."""
+        controller = self._controller
+        with self._background:
+            while controller.has_paused():
+                trial = self._plan.scheduler.choose_trial_to_run(controller)
+                if trial is None or not trial.paused:
+                    break
+                controller.resume_trial(trial)
+        # It is asked on every turn, and mostly has nothing to say that is worth a save.
+        if has_requests := controller.has_requests():
             self.states.touch("scheduler")
+        return has_requests
+
+    def choose_when_stalled(self) -> bool:
+        self._controller.stalled = True
+        has_requests = self.choose()
+        self._controller.stalled = False
+        return has_requests
 
     def paused(self, trial: Trial, paused: bool) -> None:
         self._ask("searcher", Searcher.on_pause if paused else Searcher.on_unpause, trial.trial_id)
 
-    def others_changed(self) -> None:
-        for name in self._others:
+    def sizers_changed(self) -> None:
+        for name in self._sizers:
             self.states.touch(name)
 
     def stop_all(self) -> bool:
         if self._plan.stopper is None:
             return False
         self.states.touch("stopper")
-        return self._plan.stopper.stop_all()
+        with self._background:
+            return self._plan.stopper.stop_all()
 
     def concluded(self, trial: Trial, was_running: bool) -> None:
+        """Tell all policies that a trial has finished or failed."""
         failed = trial.status == Trial.ERROR
         flat = flatten(trial.last_result)
         flat |= {key: score for key, score in trial.scores.items() if flat.get(key) is None}
@@ -143,25 +168,35 @@ class PolicyCaller:
         self.announce("on_trial_error" if failed else "on_trial_complete", trial=trial)
 
     def announce(self, hook: str, **details: Any) -> None:
+        """Call a hook of the callbacks that takes `iteration` and `trials`, as most do."""
         if self._plan.callbacks:
-            self.call_back(hook, iteration=self.turn, trials=self._experiment.trials, **details)
+            self.call_back(hook, iteration=self._turn, trials=self._trials, **details)
 
     def call_back(self, hook: str, **arguments: Any) -> None:
-        for index, callback in enumerate(self._plan.callbacks):
-            if getattr(type(callback), hook) is not getattr(Callback, hook):
-                self.states.touch(f"callback {index}")
-            getattr(callback, hook)(**arguments)
+        with self._background:
+            for index, callback in enumerate(self._plan.callbacks):
+                if getattr(type(callback), hook) is not getattr(Callback, hook):
+                    self.states.touch(f"callback {index}")
+                getattr(callback, hook)(**arguments)
+
+    def _should_stop(self, trial: Trial, result: Metrics) -> bool:
+        if self._plan.stopper is None:
+            return False
+        self.states.touch("stopper")
+        with self._background:
+            return self._plan.stopper(trial.trial_id, result)
 
     def _note_if_spent(self) -> None:
-        count, made = self._plan.trial_count, len(self._experiment.trials)
-        self._controller.spent = self._searcher_finished or (count is not None and made >= count)
+        total, created = self._plan.trial_count, len(self._trials)
+        self._controller.spent = self._searcher_finished or (total is not None and created >= total)
 
     def _ask(self, name: str, hook: Any, *arguments: Any, **keywords: Any) -> Any:
         """Call a hook. One that is left as in the base class changes no state worth saving."""
         method = getattr(getattr(self._plan, name), hook.__name__)
         if getattr(method, "__func__", None) is not hook:
             self.states.touch(name)
-        answer = method(*arguments, **keywords)
+        with self._background:
+            answer = method(*arguments, **keywords)
         while self._controller.rungs:
             self._ask("searcher", Searcher.on_rung, *self._controller.rungs.popleft())
         return answer

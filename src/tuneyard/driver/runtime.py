@@ -17,6 +17,8 @@ from tuneyard.engines.slurm.settings import Slurm
 
 @dataclass(frozen=True)
 class _Choice:
+    """What the latest call of `init` asked for."""
+
     engine: Any = None
     capacity: tuple[Any, ...] = ()
     options: dict[str, Any] = field(

@@ -12,7 +12,7 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 
 
 class Interrupts:
-    """A signal that the user's program already handles is left to it."""
+    """Catches Ctrl-C and TERM during a run, unless the user's program handles them itself."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None

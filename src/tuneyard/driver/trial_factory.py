@@ -18,6 +18,8 @@ _MAX_FOLDER_NAME = 130
 
 
 class TrialFactory:
+    """Completes a suggested config, and gives the trial its id, its name and its folder."""
+
     def __init__(self, plan: Plan, folder: Path, prefix: str, trials: list[Trial]) -> None:
         self._plan = plan
         self._folder = folder

@@ -15,6 +15,7 @@ from tuneyard.agent.messages import ExternalMemory, ToAgent
 from tuneyard.agent.monitor import Machine
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Recall, Withheld
+from tuneyard.core.reasons import Verbatim
 from tuneyard.core.resources import CPU, MEMORY, Grant, Need, Request, Share
 from tuneyard.engines.base import Borrowed, Capacity, CapacityDemand, Engine, FromEngine
 from tuneyard.pool import protocol
@@ -157,7 +158,7 @@ class PoolEngine(Engine):
             horizon = moment if overdue else max(deadlines)
             later = [lent for lent in recalled if (lent.deadline or math.inf) > horizon]
             reason = next(lent.recall for lent in recalled if lent.deadline == min(deadlines))
-            recall = Recall(reason, overdue=overdue, except_for=self._sum(later))
+            recall = Recall(Verbatim(reason), overdue=overdue, except_for=self._sum(later))
         kept = self._sum([lent for lent in self._pieces.values() if not lent.recall])
         if (now := Withheld(self._server.beyond(kept), recall)) == self._told:
             return []

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tuneyard.core.reasons import Reason
 from tuneyard.core.resources import Share
 
 
@@ -10,7 +11,7 @@ class Event(NamedTuple):
     time: float
     kind: str
     """A phase, or such as "resized" or "evicted". "restored" is of no trial, but of the run."""
-    reason: str
+    reason: Reason | None
     lost: float
     shares: list[Share]
     """What it holds from then on."""

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tuneyard.core.reasons import Reason
 from tuneyard.core.resources import Grant, Share
 
 
@@ -16,7 +17,7 @@ class MemoryUse(Struct, frozen=True, array_like=True):
 class TrialSnapshot(Struct, frozen=True):
     share: Share | None
     use: MemoryUse | None
-    waits_for: str
+    waits_for: Reason | None
     borrowed: bool
 
 
@@ -31,5 +32,5 @@ class StatusSnapshot(Struct, frozen=True):
     booked: dict[str, tuple[int, int]] = {}
     paused_memory: tuple[int, int] = (0, 0)
     disk_budget: int | None = None
-    next_waits_for: str = ""
+    next_waits_for: Reason | None = None
     trials: dict[int, TrialSnapshot] = {}

@@ -6,7 +6,6 @@ import pickle
 import sys
 import time
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from msgspec import Struct
 from tuneyard.common.errors import TrialError
 from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
+from tuneyard.core.reasons import EndReason as EndReason
 from tuneyard.model.checkpoint import Checkpoint
 
 ERROR_FILE = "error.txt"
@@ -37,17 +37,6 @@ class StoredCheckpoint(Struct, frozen=True):
     size: int
     progress: Progress
     result: Metrics
-
-
-class EndReason(StrEnum):
-    """Why a trial's work is over. Its process may remain for a while."""
-
-    RETURNED = "returned"
-    CONDITION = "condition"
-    """It met the `stop` condition, said that it was done, or ran out of the experiment's time."""
-    SCHEDULER = "scheduler"
-    USER = "user"
-    ABANDONED = "abandoned"
 
 
 class Failure(Struct, frozen=True):

@@ -7,9 +7,12 @@ from typing import NamedTuple
 from tuneyard.core import commands, events
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.machine import Core
+from tuneyard.core.reasons import Verbatim
+from tuneyard.core.records import Report
 from tuneyard.core.resources import WHOLE, Grant, Request
 from tuneyard.core.state import Rules
 
+_REASON = Verbatim("recalled")
 _CARD = Grant("job", gpus={"card": WHOLE})
 
 
@@ -35,22 +38,22 @@ def depart(abilities: Abilities, until_checkpoint: float, grace: float) -> Depar
     core.handle(events.Submitted(0, Request(gpus=(WHOLE,))))
     core.decide()
     now = worked = 0.0
-    event: events.Event = events.Withheld(_CARD, events.Recall("recalled"))
+    event: events.Event = events.Withheld(_CARD, events.Recall(_REASON))
     while True:
         due, running = math.inf, True
         for command in core.handle(event) + core.decide():
             match command:
                 case commands.Evicted():
-                    return Departure(now, worked, command.how)
+                    return Departure(now, worked, command.tier)
                 case commands.Freeze():
                     due, running, event = now, False, events.Measured(0, 1, Footprint(1, 1, True))
                 case commands.Suspend():
                     suspended = Footprint(1, 1, True, True)
                     due, running, event = now + (cost or 0), False, events.Measured(0, 1, suspended)
                 case commands.WantCheckpoint():
-                    due, event = until_checkpoint, events.Reported(0, 1, saved=True)
-                case commands.Dismiss():
+                    due, event = until_checkpoint, events.Reported(0, 1, Report(saved=True))
+                case commands.Dismiss() | commands.Kill():
                     due, event = now, events.Exited(0, 1, Outcome.DISMISSED)
         if due > grace:
-            due, event = grace, events.Withheld(_CARD, events.Recall("recalled", overdue=True))
+            due, event = grace, events.Withheld(_CARD, events.Recall(_REASON, overdue=True))
         worked, now = worked + (due - now) * running, due

@@ -19,6 +19,7 @@ import msgspec
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.notices import Notices
+from tuneyard.core.reasons import Reason
 from tuneyard.core.resources import Share
 from tuneyard.model.checkpoint import (
     CLASH_SUFFIX,
@@ -153,7 +154,12 @@ class Experiment:
 
     @_writes
     def log(
-        self, trial: Trial, phase: str, reason: str, shares: list[Share], lost: float = 0.0
+        self,
+        trial: Trial,
+        phase: str,
+        reason: Reason | None,
+        shares: list[Share],
+        lost: float = 0.0,
     ) -> None:
         self.journal.add_event(Event(trial.number, time.time(), phase, reason, lost, shares))
         self.touch(trial)

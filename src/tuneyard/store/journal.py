@@ -14,6 +14,7 @@ from tuneyard.common import pickling
 from tuneyard.common.errors import StorageError
 from tuneyard.common.nested import Metrics
 from tuneyard.common.placement import PlacementGroupFactory
+from tuneyard.core.reasons import Reason
 from tuneyard.core.resources import Share
 from tuneyard.model.history import Event, Sample
 from tuneyard.model.status import StatusSnapshot
@@ -108,13 +109,14 @@ class Journal:
     def add_event(self, event: Event) -> None:
         self._sql(
             "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-            (*event[:-1], msgpack.encode(event.shares)),
+            (*event[:3], msgpack.encode(event.reason), event.lost, msgpack.encode(event.shares)),
         )
 
     def events(self) -> Iterator[Event]:
         decode = msgpack.Decoder(list[Share]).decode
+        why = msgpack.Decoder(Reason | None).decode
         rows = self._sql("SELECT * FROM events ORDER BY rowid")
-        return (Event._make((*row[:-1], decode(row[-1]))) for row in rows)
+        return (Event._make((*row[:3], why(row[3]), row[4], decode(row[5]))) for row in rows)
 
     def put_snapshot(self, snapshot: StatusSnapshot) -> None:
         self._sql("REPLACE INTO meta VALUES ('outlook', ?)", (msgpack.encode(snapshot),))

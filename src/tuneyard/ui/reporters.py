@@ -15,8 +15,8 @@ class Reporter:
 
     interval = 10.0
 
-    def __init__(self, tally: ProgressSummary) -> None:
-        self.tally = tally
+    def __init__(self, summary: ProgressSummary) -> None:
+        self.summary = summary
         self._due = 0.0
 
     def open(self) -> None:
@@ -33,7 +33,7 @@ class Reporter:
     def reported(self, trial: Trial) -> None:
         pass
 
-    def lent(self, trial: Trial) -> None:
+    def borrowing_changed(self, trial: Trial) -> None:
         """It has begun, or ceased, to run on borrowed capacity."""
 
     def ended(self, trial: Trial) -> None:
@@ -42,28 +42,28 @@ class Reporter:
     def close(self) -> None:
         pass
 
-    def summary(self) -> str:
-        parts = (self.tally.elapsed(), self.tally.counts(), self.tally.best())
+    def headline(self) -> str:
+        parts = (self.summary.elapsed(), self.summary.counts(), self.summary.best())
         return " | ".join(filter(None, parts))
 
 
 class Lines(Reporter):
-    def __init__(self, tally: ProgressSummary, every_result: bool) -> None:
-        super().__init__(tally)
+    def __init__(self, summary: ProgressSummary, every_result: bool) -> None:
+        super().__init__(summary)
         self._every_result = every_result
 
     def open(self) -> None:
         super().open()
-        say(f"Experiment {self.tally.folder} | {self.tally.resources()}")
+        say(f"Experiment {self.summary.folder} | {self.summary.resources()}")
 
     def refresh(self) -> None:
-        say(f"{self.summary()} | {self.tally.resources()}")
+        say(f"{self.headline()} | {self.summary.resources()}")
 
     def reported(self, trial: Trial) -> None:
         if self._every_result:
             say(f"{trial} step {trial.step}{self._score(trial)}")
 
-    def lent(self, trial: Trial) -> None:
+    def borrowing_changed(self, trial: Trial) -> None:
         say(f"{trial} {'runs' if trial.borrowed else 'no longer runs'} on borrowed capacity")
 
     def ended(self, trial: Trial) -> None:
@@ -71,11 +71,11 @@ class Lines(Reporter):
         say(f"{trial} {verb} at step {trial.step}{self._score(trial)} {params(trial)}".rstrip())
 
     def close(self) -> None:
-        say(self.summary())
+        say(self.headline())
 
     def _score(self, trial: Trial) -> str:
-        score = self.tally.score(trial)
-        return "" if score is None else f" with {self.tally.metric}={show(score)}"
+        score = self.summary.score(trial)
+        return "" if score is None else f" with {self.summary.metric}={show(score)}"
 
 
 class Notebook(Reporter):
@@ -84,27 +84,29 @@ class Notebook(Reporter):
     def open(self) -> None:
         from IPython.display import display
 
-        say(f"Experiment {self.tally.folder}")
-        self._line = display({"text/plain": self.summary()}, raw=True, display_id=True)
+        say(f"Experiment {self.summary.folder}")
+        self._line = display({"text/plain": self.headline()}, raw=True, display_id=True)
 
     def refresh(self) -> None:
-        self._line.update({"text/plain": f"{self.summary()}\n{self.tally.resources()}"}, raw=True)
+        self._line.update(
+            {"text/plain": f"{self.headline()}\n{self.summary.resources()}"}, raw=True
+        )
 
     def close(self) -> None:
-        self._line.update({"text/plain": self.summary()}, raw=True)
+        self._line.update({"text/plain": self.headline()}, raw=True)
 
 
-def choose_reporter(tally: ProgressSummary, verbose: int) -> Reporter:
+def choose_reporter(summary: ProgressSummary, verbose: int) -> Reporter:
     if verbose == 0:
-        return Reporter(tally)
+        return Reporter(summary)
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        return Notebook(tally)
+        return Notebook(summary)
     if sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from tuneyard.ui.table import LiveTable
 
-        return LiveTable(tally)
-    return Lines(tally, every_result=verbose > 1)
+        return LiveTable(summary)
+    return Lines(summary, every_result=verbose > 1)
 
 
 def say(line: str) -> None:

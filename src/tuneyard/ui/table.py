@@ -22,8 +22,8 @@ _OTHER_LINES = 10
 class LiveTable(Reporter):
     interval = 0.25
 
-    def __init__(self, tally: ProgressSummary) -> None:
-        super().__init__(tally)
+    def __init__(self, summary: ProgressSummary) -> None:
+        super().__init__(summary)
         # Drawn from the driver's loop, so that no thread reads the trials while they change.
         self._live = Live(console=Console(), auto_refresh=False)
 
@@ -32,7 +32,7 @@ class LiveTable(Reporter):
 
     def refresh(self) -> None:
         with contextlib.suppress(OSError):
-            self._live.update(render(self.tally, self._live.console.height), refresh=True)
+            self._live.update(render(self.summary, self._live.console.height), refresh=True)
 
     def close(self) -> None:
         self.refresh()
@@ -40,29 +40,29 @@ class LiveTable(Reporter):
             self._live.stop()
 
 
-def render(tally: ProgressSummary, height: int) -> Group:
+def render(summary: ProgressSummary, height: int) -> Group:
     """Users' words go in as `Text`, which Rich does not read as markup."""
     progress = Table.grid(padding=(0, 1))
-    bar = ProgressBar(total=tally.total, completed=tally.finished, width=24)
-    progress.add_row(bar, Text(tally.elapsed()), Text(tally.counts()))
+    bar = ProgressBar(total=summary.total, completed=summary.finished, width=24)
+    progress.add_row(bar, Text(summary.elapsed()), Text(summary.counts()))
     return Group(
-        Text(printable(str(tally.folder)), style="bold"),
+        Text(printable(str(summary.folder)), style="bold"),
         progress,
-        Text(tally.resources(), style="dim"),
-        _trials(tally, max(1, min(_MAX_ROWS, height - _OTHER_LINES))),
-        Text(tally.best(), style="bold cyan"),
+        Text(summary.resources(), style="dim"),
+        _trials(summary, max(1, min(_MAX_ROWS, height - _OTHER_LINES))),
+        Text(summary.best(), style="bold cyan"),
     )
 
 
-def _trials(tally: ProgressSummary, rows: int) -> Table:
+def _trials(summary: ProgressSummary, rows: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, expand=True)
     table.add_column("trial", no_wrap=True)
     table.add_column("status", no_wrap=True)
-    for heading in ("step", "time", printable(tally.metric or "", 20)):
+    for heading in ("step", "time", printable(summary.metric or "", 20)):
         table.add_column(Text(heading), justify="right", no_wrap=True)
     table.add_column("config", no_wrap=True, overflow="ellipsis", ratio=1)
-    live = sorted(tally.live.values(), key=lambda trial: trial.status != Trial.RUNNING)
-    for trial in [*live, *reversed(tally.recent)][:rows]:
+    live = sorted(summary.live.values(), key=lambda trial: trial.status != Trial.RUNNING)
+    for trial in [*live, *reversed(summary.recent)][:rows]:
         table.add_row(
             f"{trial.number:05d}",
             Text(
@@ -71,7 +71,7 @@ def _trials(tally: ProgressSummary, rows: int) -> Table:
             ),
             str(trial.step),
             f"{trial.last_result.get('time_total_s', 0):.1f}s",
-            show(tally.score(trial)),
+            show(summary.score(trial)),
             Text(params(trial)),
         )
     return table

@@ -1,16 +1,16 @@
-"""What workers and services have in common: claims in the core, and processes below a trial."""
+"""What workers and services have in common: a claim in the core, and processes to start and end."""
 
 import itertools
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
-from tuneyard.agent.messages import Launch, ProcessExited, ToAgent, ToProcess
-from tuneyard.common.notices import Notices
-from tuneyard.core.commands import Placed, Refused
+from tuneyard.agent.messages import Launch, ProcessExited, ToProcess
+from tuneyard.core.commands import ClaimDecision
 from tuneyard.core.events import Event
 from tuneyard.core.resources import Share
+from tuneyard.driver.outbox import Outbox
 from tuneyard.engines.base import HandOver
 from tuneyard.model.trial import Failure, Progress
 from tuneyard.trial.messages import (
@@ -24,66 +24,66 @@ from tuneyard.trial.messages import (
     SetShare,
 )
 
-Asker = tuple[int, int]
-"""A trial and its attempt."""
+Attempt = tuple[int, int]
+"""A trial's number, and that of its attempt."""
 
 
 class Claimant(Protocol):
-    def placed(self, shares: list[Share]) -> None: ...
+    """A worker group or a service, as the router sees it."""
 
-    def refused(self, reason: str) -> None: ...
+    def obey(self, decision: ClaimDecision) -> None: ...
 
-    def heard(self, helper: int, message: ForDriver) -> None: ...
+    def hear(self, message: ForDriver) -> None: ...
 
-    def gone(self, gone: ProcessExited) -> None: ...
-
-    def end(self) -> None: ...
+    def exited(self, exited: ProcessExited) -> None: ...
 
 
 @dataclass
+class Child:
+    """The process of one worker or one service."""
+
+    claimant: Claimant
+    owner: Attempt | None
+    """The attempt that it cannot outlive."""
+    dismissed: bool = False
+
+
 class ChildProcesses:
-    tell: Callable[[Event], None]
-    notices: Notices = field(default_factory=Notices)
-    outbox: list[ToAgent | HandOver] = field(default_factory=list)
-    claims: dict[int, Claimant] = field(default_factory=dict)
-    alive: dict[int, tuple[Claimant, Asker | None]] = field(default_factory=dict)
-    """Each process, with the attempt that it cannot outlive."""
-    lost: dict[Asker, Failure | None] = field(default_factory=dict)
-    """Attempts whose end is no failure of theirs, since a node below them has gone."""
-    _numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    """The live workers and services. Unlike trials, they have negative numbers."""
+
+    def __init__(self, tell: Callable[[Event], None], outbox: Outbox) -> None:
+        self.tell = tell
+        self.claimants: dict[int, Claimant] = {}
+        self.alive: dict[int, Child] = {}
+        self._outbox = outbox
+        self._numbers = itertools.count(1)
+
+    def send(self, *messages: Launch | ToProcess | HandOver) -> None:
+        self._outbox.messages += messages
 
     def new_claim(self, claimant: Claimant) -> int:
         number = next(self._numbers)
-        self.claims[number] = claimant
+        self.claimants[number] = claimant
         return number
 
-    def obey(self, command: Placed | Refused) -> None:
-        if isinstance(command, Placed):
-            self.claims[command.claim].placed(command.shares)
-        else:
-            self.claims.pop(command.claim).refused(command.reason)
-
     def launch(
-        self, claimant: Claimant, owner: Asker | None, share: Share, assignment: Assignment
+        self, claimant: Claimant, owner: Attempt | None, share: Share, assignment: Assignment
     ) -> int:
-        helper = -next(self._numbers)
-        self.alive[helper] = claimant, owner
-        self.outbox.append(Launch(helper, 0, share, assignment))
-        return helper
+        number = -next(self._numbers)
+        self.alive[number] = Child(claimant, owner)
+        self.send(Launch(number, 0, share, assignment))
+        return number
 
-    def dismiss(self, helper: int, grace: float) -> None:
-        self.outbox.append(ToProcess(helper, 0, Exit(), grace))
+    def dismiss(self, number: int, grace: float) -> None:
+        self.alive[number].dismissed = True
+        self.send(ToProcess(number, 0, Exit(), grace))
 
-    def lose(self, attempt: Asker, cause: Failure | None) -> None:
-        self.lost[attempt] = cause
-        self.outbox.append(ToProcess(*attempt, Exit(), 0))
-
-    def is_anything_below(self, attempt: Asker) -> bool:
-        return any(owner == attempt for _, owner in self.alive.values())
+    def below(self, attempt: Attempt) -> list[int]:
+        return [number for number, child in self.alive.items() if child.owner == attempt]
 
 
 def assignment_for(
-    role: AsWorker | AsService, folder: str, demand: ResourceSpec, share: Share
+    role: AsWorker | AsService, folder: str, resources: ResourceSpec, share: Share
 ) -> Assignment:
     return Assignment(
         trial_id="",
@@ -94,10 +94,11 @@ def assignment_for(
         checkpoint=None,
         progress=Progress(),
         measured=False,
-        share=SetShare(demand.bundles, dict(share.gpus)),
+        share=SetShare(resources.bundles, dict(share.gpus)),
         role=role,
     )
 
 
 def refusal(error: Exception) -> Answer:
+    """An answer that raises `error` in the caller."""
     return Answer(failure=Failure(str(error), pickled=pickle.dumps(error)))

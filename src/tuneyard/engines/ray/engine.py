@@ -19,6 +19,7 @@ from tuneyard.agent.messages import ToAgent
 from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.events import Granted, Recall, Withheld
+from tuneyard.core.reasons import Verbatim
 from tuneyard.core.resources import CPU, GPU, WHOLE, Grant
 from tuneyard.engines.base import Capacity, CapacityDemand, Engine, FromEngine, HandOver
 from tuneyard.engines.ray import in_trial
@@ -126,7 +127,7 @@ class RayEngine(Engine):
                 now = Withheld(grant.beyond(self._reservations.held(node)))
             elif node in self._deadlines:
                 overdue = time.time() >= self._deadlines[node]
-                now = Withheld(grant, Recall(f"Ray is draining {node}", True, overdue))
+                now = Withheld(grant, Recall(Verbatim(f"Ray is draining {node}"), True, overdue))
             else:
                 now = Withheld(grant)
             if self._told.get(node) != now:

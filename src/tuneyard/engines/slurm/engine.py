@@ -15,6 +15,7 @@ from tuneyard.agent.messages import AgentWarning, ToAgent
 from tuneyard.common.errors import TuneError
 from tuneyard.core.events import Idle, Recall, Withheld
 from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.reasons import Verbatim
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.engines.base import Capacity, CapacityDemand, Engine, FromEngine
 from tuneyard.engines.remote_agents import RemoteAgents
@@ -219,9 +220,11 @@ class SlurmEngine(Engine):
         changes = []
         for node, slot in self._slots.items():
             if slot.leaving:
-                now = Withheld(slot.grant, Recall(slot.leaving, whole_node=True))
+                now = Withheld(slot.grant, Recall(Verbatim(slot.leaving), whole_node=True))
             elif slot.retired and not slot.up_since:
-                now = Withheld(slot.grant, Recall(slot.retired, whole_node=True, overdue=True))
+                now = Withheld(
+                    slot.grant, Recall(Verbatim(slot.retired), whole_node=True, overdue=True)
+                )
             elif slot.up_since and not self._is_too_late(slot):
                 now = Withheld(Share(node))
             else:

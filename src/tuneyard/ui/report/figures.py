@@ -12,6 +12,7 @@ from tuneyard.common.nested import flatten, number
 from tuneyard.model.history import Sample
 from tuneyard.model.trial import Trial
 from tuneyard.ui.experiment_view import ExperimentView
+from tuneyard.ui.reasons import describe
 from tuneyard.ui.report.timeline import Timeline
 from tuneyard.ui.summary import params
 
@@ -57,7 +58,9 @@ def timeline(line: Timeline) -> Any:
             x=[(mark.event.time - line.start) / scale for mark in marks],
             y=[floors[id(mark.lane)] + mark.level / mark.lane.size for mark in marks],
             marker={"symbol": symbol, "size": 11, "line": {"width": 2, "color": colour}},
-            hovertext=[html.escape(f"trial {m.event.trial}: {m.event.reason}") for m in marks],
+            hovertext=[
+                html.escape(f"trial {m.event.trial}: {describe(m.event.reason)}") for m in marks
+            ],
             hoverinfo="text",
         )
     for floor in floors.values():
@@ -95,11 +98,11 @@ def memory(samples: Sequence[Sample], line: Timeline) -> Any:
     return figure if figure.data else None
 
 
-def curves(record: ExperimentView, ranked: list[Trial], metric: str) -> Any:
+def curves(view: ExperimentView, ranked: list[Trial], metric: str) -> Any:
     figure = _figure(380, "step").update_yaxes(title=html.escape(metric))
     background: list[tuple[int | None, float | None]] = []
     for trial in _thinned(ranked[_BEST:], _OTHERS):
-        background += [*_curve(record, trial, metric), (None, None)]
+        background += [*_curve(view, trial, metric), (None, None)]
     grey = {"color": "#ccc", "width": 1}
     figure.add_scatter(
         x=[x for x, _ in background],
@@ -111,7 +114,7 @@ def curves(record: ExperimentView, ranked: list[Trial], metric: str) -> Any:
         hoverinfo="skip",
     )
     for trial in ranked[:_BEST]:
-        points = _curve(record, trial, metric)
+        points = _curve(view, trial, metric)
         figure.add_scatter(
             x=[x for x, _ in points],
             y=[y for _, y in points],
@@ -141,10 +144,9 @@ def hyperparameters(ranked: list[Trial], scores: dict[Trial, float], metric: str
         yield figure.update_xaxes(type="log" if wide else "linear" if numeric else "category")
 
 
-def _curve(record: ExperimentView, trial: Trial, metric: str) -> list[tuple[int, float]]:
+def _curve(view: ExperimentView, trial: Trial, metric: str) -> list[tuple[int, float]]:
     values = (
-        (step, number(flatten(result).get(metric)))
-        for step, result in record.journal.results(trial)
+        (step, number(flatten(result).get(metric))) for step, result in view.journal.results(trial)
     )
     return _thinned([(s, v) for s, v in values if v is not None and math.isfinite(v)], _POINTS)
 

@@ -21,35 +21,33 @@ from tuneyard.ui.report import figures, timeline
 _MAX_COLUMNS = 30
 
 
-def render(record: ExperimentView, metric: str | None = None, mode: str | None = None) -> str:
-    asked, metric = metric, metric or record.snapshot.metric or _first_metric(record.trials)
-    mode = mode or (record.snapshot.mode if metric == record.snapshot.metric else None) or "min"
+def render(view: ExperimentView, metric: str | None = None, mode: str | None = None) -> str:
+    asked, metric = metric, metric or view.snapshot.metric or _first_metric(view.trials)
+    mode = mode or (view.snapshot.mode if metric == view.snapshot.metric else None) or "min"
     found = {
-        t: number(flatten(t.last_result).get(metric, t.scores.get(metric))) for t in record.trials
+        t: number(flatten(t.last_result).get(metric, t.scores.get(metric))) for t in view.trials
     }
     for trial in [trial for trial, score in found.items() if score is None]:
-        values = (
-            number(flatten(result).get(metric)) for _, result in record.journal.results(trial)
-        )
+        values = (number(flatten(result).get(metric)) for _, result in view.journal.results(trial))
         found[trial] = next((value for value in reversed(list(values)) if value is not None), None)
     if asked and all(score is None for score in found.values()):
         raise TuneError(
-            f"No trial has reported {metric!r}. One that has is {_first_metric(record.trials)!r}."
+            f"No trial has reported {metric!r}. One that has is {_first_metric(view.trials)!r}."
         )
     scores = {t: score for t, score in found.items() if score is not None and math.isfinite(score)}
     ranked = sorted(scores, key=lambda trial: -merit(scores[trial], mode))
-    line = timeline.build(record.journal.events(), record.snapshot.nodes, record.snapshot.time)
+    line = timeline.build(view.journal.events(), view.snapshot.nodes, view.snapshot.time)
     charts = {
         "timeline": [figures.timeline(line)] if line.lanes else [],
-        "memory": list(filter(None, [figures.memory(record.journal.samples(), line)])),
-        "curves": [figures.curves(record, ranked, metric)] if ranked else [],
+        "memory": list(filter(None, [figures.memory(view.journal.samples(), line)])),
+        "curves": [figures.curves(view, ranked, metric)] if ranked else [],
         "hyperparameters": list(figures.hyperparameters(ranked, scores, metric)),
     }
     best = {f"Best {metric}": f"{scores[ranked[0]]:.5g}"} if ranked else {}
     data = {
         "facts": {
-            "State": record.state,
-            "Trials": f"{len(record.trials):,}",
+            "State": view.state,
+            "Trials": f"{len(view.trials):,}",
             **best,
             **_waste(line),
         },
@@ -57,12 +55,12 @@ def render(record: ExperimentView, metric: str | None = None, mode: str | None =
             name: [chart.to_plotly_json() for chart in each] for name, each in charts.items()
         },
         "table": _table(
-            record, [*ranked, *(t for t in record.trials if t not in scores)], scores, metric
+            view, [*ranked, *(t for t in view.trials if t not in scores)], scores, metric
         ),
     }
     page = string.Template(resources.files(__package__).joinpath("page.html").read_text())
     return page.substitute(
-        title=html.escape(record.folder.absolute().name),
+        title=html.escape(view.folder.absolute().name),
         plotly=plotly.offline.get_plotlyjs(),
         data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
     )
@@ -94,10 +92,10 @@ def _span(seconds: float) -> str:
 
 
 def _table(
-    record: ExperimentView, trials: list[Trial], scores: dict[Trial, float], metric: str
+    view: ExperimentView, trials: list[Trial], scores: dict[Trial, float], metric: str
 ) -> dict[str, Any]:
     names = list({name: None for trial in trials for name in trial.evaluated_params})[:_MAX_COLUMNS]
-    facts = status.as_data(record)["trials"]
+    facts = status.as_data(view)["trials"]
     rows = [
         [
             *(facts[trial.number][key] for key in ("number", "status", "step", "attempts")),

@@ -1,0 +1,189 @@
+"""Which checkpoints to keep: `num_to_keep` for each trial, and `max_total_size` for all.
+
+A trial asks before it writes, so the disk budget holds at every moment, not just after a clean-up.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tuneyard.core.commands import AllowWrite, Command, DropCheckpoint, OutOfDisk
+from tuneyard.core.events import Checkpointed, CheckpointInfo, CheckpointsListed, DiskRequested
+from tuneyard.core.reasons import DiskBudgetFull
+
+
+@dataclass(slots=True, eq=False)
+class _Owner:
+    """The checkpoints of one trial, which may have finished."""
+
+    trial: int
+    checkpoints: dict[int, CheckpointInfo] = field(default_factory=dict)
+    resume_from: int | None = None
+    failed: bool = False
+
+    def best_and_latest(self) -> set[int]:
+        """The two that matter. Its other checkpoints are superseded."""
+        best = max(self.checkpoints.values(), key=_rank).number
+        return {best} if self.resume_from is None else {best, self.resume_from}
+
+
+class Checkpoints:
+    """Tracks the checkpoints and those being written. With neither limit, it tracks nothing."""
+
+    def __init__(self, keep: int | None, limit: int | None, unfinished: Mapping[int, object]):
+        self.waiting: dict[int, DiskRequested] = {}
+        self._keep = keep
+        self._limit = math.inf if limit is None else limit
+        self._unfinished = unfinished
+        self._owners: dict[int, _Owner] = {}
+        self._grown: dict[int, None] = {}
+        """The trials that have gained a checkpoint since the last decision."""
+        self._scores: dict[int, float] = {}
+        self._writing: dict[int, int] = {}
+        self._total = 0
+        self._largest = 0
+
+    def added(self, event: Checkpointed) -> None:
+        if self._keep is not None or self._limit < math.inf:
+            owner = self._owners.setdefault(event.trial, _Owner(event.trial))
+            owner.checkpoints[event.checkpoint.number] = event.checkpoint
+            owner.resume_from = event.checkpoint.number
+            self._total += event.checkpoint.size
+            self._largest = max(self._largest, event.checkpoint.size)
+            self._grown[event.trial] = None
+
+    def listed(self, event: CheckpointsListed) -> None:
+        if old := self._owners.pop(event.trial, None):
+            self._total -= sum(checkpoint.size for checkpoint in old.checkpoints.values())
+        for checkpoint in event.checkpoints:
+            self.added(Checkpointed(event.trial, checkpoint))
+        if owner := self._owners.get(event.trial):
+            owner.resume_from, owner.failed = event.resume_from, event.failed
+        # Nothing is deleted just for having been opened, before a new checkpoint needs the room.
+        self._grown.pop(event.trial, None)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._grown)
+
+    def scored(self, trial: int, score: float) -> None:
+        self._scores[trial] = score
+
+    def finished(self, trial: int, failed: bool) -> None:
+        if owner := self._owners.get(trial):
+            owner.failed = failed
+
+    def requested(self, request: DiskRequested) -> None:
+        self._writing.pop(request.trial, None)
+        self.waiting[request.trial] = request
+        self._largest = max(self._largest, request.size or 0)
+
+    def release(self, trial: int) -> None:
+        """The trial has finished writing, or has gone."""
+        self.waiting.pop(trial, None)
+        self._writing.pop(trial, None)
+
+    def why_no_more(self, trials: int) -> DiskBudgetFull | None:
+        """One more unfinished trial must leave room for the best one's, and for one in flight."""
+        if not trials or self._limit == math.inf:
+            return None
+        best = self._best_finished()
+        needed = (trials + 2 + (len(best.best_and_latest()) if best else 0)) * self._largest
+        return DiskBudgetFull(trials, self._largest) if needed > self._limit else None
+
+    def decide(self, commands: list[Command]) -> None:
+        """Drop what is over the limits, and let those write who now have room."""
+        if self._grown:
+            for trial in self._grown:
+                self._trim(self._owners[trial], commands)
+            self._grown.clear()
+            self._make_room(0, commands)
+        if self.waiting:
+            self._allow_writes(commands, keep_spare=True)
+
+    def unblock(self, commands: list[Command]) -> None:
+        """No room will come free by itself, so use the spare room too, or else give up."""
+        if not self._allow_writes(commands, keep_spare=False):
+            first = next(iter(self.waiting.values()))
+            kept = self._total - sum(checkpoint.size for _, checkpoint in self._expendable())
+            enough = (len(self._unfinished) + 3) * self._largest
+            commands.append(OutOfDisk(first.trial, first.size or self._largest, kept, enough))
+
+    def _trim(self, owner: _Owner, commands: list[Command]) -> None:
+        """Keep the best `num_to_keep`. The resume point stays, however it scores."""
+        if self._keep is not None:
+            for checkpoint in sorted(owner.checkpoints.values(), key=_rank)[: -self._keep]:
+                if checkpoint.number != owner.resume_from:
+                    self._drop(owner, checkpoint, commands)
+
+    def _allow_writes(self, commands: list[Command], keep_spare: bool) -> bool:
+        before = len(self.waiting)
+        for trial, request in list(self.waiting.items()):
+            size = self._largest if request.size is None else request.size
+            if request.size is None and not size and self._writing:
+                continue  # Wait for the first checkpoint to show how large they are.
+            # If resume points filled the budget, no trial could ever replace its own.
+            spare = self._largest if keep_spare and trial not in self._owners else 0
+            if self._make_room(size + spare, commands):
+                del self.waiting[trial]
+                self._writing[trial] = size
+                commands.append(AllowWrite(trial, request.attempt))
+        return len(self.waiting) < before
+
+    def _make_room(self, size: int, commands: list[Command]) -> bool:
+        """Drop nothing unless that makes enough room."""
+        excess = self._total + sum(self._writing.values()) + size - self._limit
+        if excess <= 0:
+            return True
+        victims = []
+        for owner, checkpoint in self._expendable():
+            victims.append((owner, checkpoint))
+            if (excess := excess - checkpoint.size) <= 0:
+                for victim in victims:
+                    self._drop(*victim, commands)
+                return True
+        return False
+
+    def _expendable(self) -> Iterator[tuple[_Owner, CheckpointInfo]]:
+        """In the order in which they go, each time from the worst trial up."""
+        owners = sorted(self._owners.values(), key=self._standing)
+        important = {owner: owner.best_and_latest() for owner in owners}
+        best = self._best_finished()
+        # Superseded checkpoints.
+        for owner in owners:
+            yield from (
+                (owner, each) for n, each in owner.checkpoints.items() if n not in important[owner]
+            )
+        # Those of finished trials. Failed trials come last, since a restore may take them up.
+        for owner in sorted(owners, key=lambda owner: owner.failed):
+            if owner.trial not in self._unfinished and owner is not best:
+                yield from ((owner, owner.checkpoints[n]) for n in important[owner])
+        # The best checkpoint of an unfinished trial, where that is not its resume point.
+        for owner in owners[:-1]:
+            if owner.trial in self._unfinished:
+                yield from (
+                    (owner, owner.checkpoints[n])
+                    for n in important[owner]
+                    if n != owner.resume_from
+                )
+
+    def _drop(self, owner: _Owner, checkpoint: CheckpointInfo, commands: list[Command]) -> None:
+        del owner.checkpoints[checkpoint.number]
+        self._total -= checkpoint.size
+        if owner.resume_from == checkpoint.number:
+            owner.resume_from = max(owner.checkpoints, default=None)
+        if not owner.checkpoints:
+            del self._owners[owner.trial]
+        commands.append(DropCheckpoint(owner.trial, checkpoint.number))
+
+    def _best_finished(self) -> _Owner | None:
+        finished = [owner for trial, owner in self._owners.items() if trial not in self._unfinished]
+        return max(finished, key=self._standing, default=None)
+
+    def _standing(self, owner: _Owner) -> tuple[float, int]:
+        return self._scores.get(owner.trial, -math.inf), owner.trial
+
+
+def _rank(checkpoint: CheckpointInfo) -> tuple[float, int]:
+    """The newer wins a tie."""
+    return checkpoint.score, checkpoint.number

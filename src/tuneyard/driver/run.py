@@ -1,0 +1,196 @@
+"""One run of an experiment, from its first turn to its last. `decide` gives the order of a turn."""
+
+import contextlib
+import time
+
+from tuneyard.common.errors import TuneError
+from tuneyard.core import commands
+from tuneyard.core.events import Stalled, Stopped
+from tuneyard.core.reasons import EndReason
+from tuneyard.driver import restore, standalone_services
+from tuneyard.driver.checkpoints import CheckpointReporter
+from tuneyard.driver.command_reader import CommandReader
+from tuneyard.driver.context import RunContext
+from tuneyard.driver.controller import TrialController
+from tuneyard.driver.deadlines import Deadlines
+from tuneyard.driver.metric_check import MetricCheck
+from tuneyard.driver.new_trials import NewTrials
+from tuneyard.driver.policy_caller import PolicyCaller
+from tuneyard.driver.results import ResultRecorder
+from tuneyard.driver.signals import GRACE, Interrupts
+from tuneyard.driver.status_writer import StatusWriter
+from tuneyard.driver.trial_resources import TrialResources
+from tuneyard.driver.trial_updates import TrialUpdates
+from tuneyard.ui.reporters import choose_reporter
+from tuneyard.ui.summary import ProgressSummary
+
+_TICK = 0.1
+_NEW_TRIALS_PER_TURN = 64
+_FAIL_FAST_GRACE = 2.0
+
+
+class ExperimentRun:
+    """Does what the loop cannot: it records what has happened, and consults the policies."""
+
+    def __init__(self, context: RunContext, interrupts: Interrupts) -> None:
+        plan, experiment = context.plan, context.experiment
+        self._context = context
+        self._core, self._loop = context.core, context.loop
+        self._interrupts = interrupts
+        self._stopped_by_stopper = False
+        self._stalled_since: float | None = None
+
+        summary = ProgressSummary(
+            experiment.folder, plan.trial_count, plan.metric, plan.mode, self._core.ledger.usage
+        )
+        self._reporter = reporter = choose_reporter(summary, plan.verbose)
+        resources, checkpoints = TrialResources(context), CheckpointReporter(context)
+        self._controller = controller = TrialController(context, resources, checkpoints)
+        self._policies = policies = PolicyCaller(context, controller, resources.sizers())
+        self._metrics = metrics = MetricCheck(plan, experiment.trials, context.notices)
+        self._new_trials = NewTrials(context, controller, policies, resources, checkpoints, summary)
+        self._results = ResultRecorder(
+            context, controller, policies, resources, checkpoints, metrics, reporter
+        )
+        self.updates = TrialUpdates(
+            context, controller, policies, resources, checkpoints, metrics, reporter, self._results
+        )
+        self._deadlines = Deadlines(context)
+        self._user_commands = CommandReader(context, controller, self._deadlines)
+        self._status = StatusWriter(context, self._new_trials, self._results.memory_use)
+
+    def run(self, start: restore.Start) -> None:
+        context, loop = self._context, self._loop
+        requests = loop.service_requests
+        requests.waiting = context.background.waiting
+        try:
+            with context.background.running(), standalone_services.replaced_by(requests):
+                self._run_trials(start)
+                self._policies.call_back("on_experiment_end", trials=context.experiment.trials)
+                self._status.write(ended="interrupted" if self._core.draining else "finished")
+                self.commit()
+                loop.capacity.upcoming = ()
+                loop.services.end(None)
+                while loop.children.alive:
+                    loop.turn(_TICK / 10)
+        except Exception as error:
+            with contextlib.suppress(TuneError):
+                context.experiment.abandon(f"failed with {type(error).__name__}: {error}"[:300])
+            raise
+        finally:
+            loop.close()
+            for trial in self._controller.get_live_trials():
+                context.experiment.discard_staged(trial)
+        self._metrics.check(over=not self._core.draining)
+
+    def decide(self) -> None:
+        self._policies.begin_turn()
+        if self._interrupts.received:
+            self._deadlines.drain(GRACE[self._interrupts.received])
+        self._catch_up()
+        if self._user_commands.take():
+            self._status.write_soon()
+        if self.updates.first_failure:
+            self._deadlines.drain(_FAIL_FAST_GRACE)
+        if not self._stopped_by_stopper and self._policies.stop_all():
+            self._stopped_by_stopper = True
+            self._context.tell(Stopped(None, EndReason.CONDITION))
+        self._deadlines.check()
+        self._start_what_fits()
+        if (capacity := self._loop.capacity).is_due():
+            capacity.upcoming = self._new_trials.upcoming()
+            capacity.balance_if_due()
+            self._start_what_fits()
+        self._relieve_stall()
+        self._policies.announce("on_step_end")
+        self._status.write_if_due()
+
+    def commit(self) -> None:
+        experiment = self._context.experiment
+        starts = [order for order in self._loop.outbox.orders if isinstance(order, commands.Start)]
+        with self._context.background:
+            self._policies.states.save()
+            experiment.commit()
+        for start in starts:
+            trial = experiment.trials[start.trial]
+            experiment.open_files(trial)
+            self._policies.starting(trial)
+
+    def _run_trials(self, start: restore.Start) -> None:
+        self._policies.set_up()
+        self._reporter.open()
+        try:
+            self._status.mark_restore()
+            self._new_trials.restore(start)
+            self._loop.turn(0, self)
+            while self._has_work():
+                self._metrics.check(over=False)
+                self._reporter.tick()
+                self._loop.turn(0 if self._loop.backlog else _TICK, self)
+        finally:
+            self._reporter.close()
+
+    def _has_work(self) -> bool:
+        if self._loop.backlog:
+            return True
+        if self._core.draining:
+            return self._core.has_processes()
+        return bool(self._core.trials) or not (self._stopped_by_stopper or self._controller.spent)
+
+    def _catch_up(self) -> None:
+        """Record the backlog, and pass on what the policies ask for as they hear of each item.
+
+        Always call it just before `Core.decide`, which answers every report that has been heard.
+        """
+        backlog = self._loop.backlog
+        self._controller.apply_requests()
+        while backlog:
+            item = backlog.popleft()
+            if isinstance(item, commands.Command):
+                self.updates.apply(item)
+            else:
+                self._results.record(item)
+            self._controller.apply_requests()
+
+    def _decide_until_quiet(self) -> None:
+        """Go on until neither the scheduler nor the core has more to say."""
+        while True:
+            self._catch_up()
+            if self._controller.has_paused():
+                self._policies.choose()
+                self._catch_up()
+            self._loop.route(decided := self._core.decide())
+            self._catch_up()
+            if not (self._core.needs_decision() or (decided and self._controller.has_paused())):
+                return
+
+    def _start_what_fits(self) -> None:
+        """The searcher is asked last, so that it knows as many results as it can."""
+        self._decide_until_quiet()
+        for _ in range(_NEW_TRIALS_PER_TURN):
+            if not (self._new_trials.has_room() and self._create_trial()):
+                return
+
+    def _create_trial(self) -> bool:
+        if created := self._new_trials.create():
+            # It was created for a free slot, so start it before the scheduler resumes another.
+            self._catch_up()
+            self._loop.route(self._core.decide())
+        self._decide_until_quiet()
+        return created
+
+    def _relieve_stall(self) -> None:
+        """When nothing will happen by itself, ask the scheduler first and then the core."""
+        if not self._core.is_stalled(self._new_trials.next_request):
+            self._stalled_since = None
+        elif self._policies.choose_when_stalled():
+            self._stalled_since = None
+            self._start_what_fits()
+        else:
+            self._stalled_since = self._stalled_since or time.monotonic()
+            decided = self._core.handle(Stalled(time.monotonic() - self._stalled_since))
+            self._loop.route(decided)
+            if commands.TrialWanted() not in decided:
+                self._decide_until_quiet()
+            elif self._create_trial():
+                self._stalled_since = None

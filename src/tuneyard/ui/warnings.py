@@ -1,0 +1,86 @@
+"""The warnings and errors that follow from the core's decisions, in words."""
+
+from pathlib import Path
+from typing import assert_never
+
+from tuneyard.core import commands, warnings
+from tuneyard.core.reasons import DiskBudgetFull, Reason, Tier
+from tuneyard.core.resources import format_amount, format_bytes
+from tuneyard.model.trial import Trial
+from tuneyard.ui.reasons import describe
+
+_CHECKPOINT_ADVICE = "Report checkpoints, and load them with tune.get_checkpoint()."
+
+
+def trial_warning(trial: Trial, warning: warnings.TrialWarning) -> str:
+    match warning:
+        case warnings.KeepsShare(because):
+            return f"{trial} keeps its share: {describe(because)}."
+        case warnings.CannotPause(obstacle):
+            return (
+                f"{trial} cannot pause, and keeps running: {describe(obstacle)}, and it has no "
+                f"checkpoint. {_CHECKPOINT_ADVICE}"
+            )
+        case warnings.CannotRestart(wanted_for):
+            return (
+                f"{trial} keeps running until it has a checkpoint ({describe(wanted_for)}). "
+                f"{_CHECKPOINT_ADVICE}"
+            )
+        case warnings.PauseLifted(blocked):
+            return f"{trial} runs on although it was paused: it holds what {blocked:05d} waits for."
+        case warnings.LosesWork(because):
+            return f"{trial} {describe(because)}, and loses its work since its last checkpoint."
+        case warnings.WaitsForOtherPrograms(shortage):
+            return (
+                f"{trial} waits for other programs to free memory. It {describe(shortage)}. "
+                "Ask for a smaller share, or call tuneyard.init(wait_for_memory=False)."
+            )
+        case _:
+            assert_never(warning)
+
+
+def evicted(trial: Trial, eviction: commands.Evicted, lost: float) -> str:
+    loss = f"{lost:.1f} s of work" if eviction.tier is Tier.KILLED else "no work"
+    fate = f"was {eviction.tier}, and lost {loss}"
+    if eviction.tier is Tier.STORED and trial.resume_point and not trial.resume_point.size:
+        fate = "has left"  # As the command of `tuneyard job` does. We cannot know what it saved.
+    return f"{trial} {fate}: {describe(eviction.recall)}. It resumes first."
+
+
+def enlarged(trial: Trial, update: commands.Enlarged) -> str:
+    return (
+        f"{trial} ran out of memory with {format_amount(update.resource, update.had)}, and is "
+        "retried with more. That does not count as a failure."
+    )
+
+
+def abandoned(scheduler: object, update: commands.Abandoned) -> str:
+    return (
+        f"{type(scheduler).__name__} has left {update.trials} trials paused for "
+        f"{update.seconds:g} s with nothing else to run, so they end here. To resume one, return "
+        "it from choose_trial_to_run()."
+    )
+
+
+def disk_budget_full(reason: DiskBudgetFull) -> str:
+    return (
+        f"max_total_size has room for {reason.trials} unfinished trials with checkpoints of "
+        f"{format_bytes(reason.size)}. The rest wait, so fewer are compared."
+    )
+
+
+def out_of_disk(trial: Trial, update: commands.OutOfDisk, limit: int, folder: Path) -> str:
+    return (
+        f"max_total_size ({format_bytes(limit)}) is too small to go on: {trial} needs "
+        f"{format_bytes(update.needed)} for a checkpoint, and {format_bytes(update.kept)} are "
+        "resume points or the best trial's. Nothing is lost. Allow "
+        f"{format_bytes(update.enough)}: Tuner.restore({str(folder)!r}, trainable, "
+        "max_total_size=...)"
+    )
+
+
+def never_runs(who: str, reason: Reason) -> str:
+    return (
+        f"{who} can never run: {describe(reason)}. Ask for less in tune.with_resources(), or "
+        "declare what there is with tuneyard.init()."
+    )
