@@ -1,4 +1,4 @@
-"""`tuneyard doctor`: what this machine supports, and why not."""
+"""`tuneyard doctor`. Each check returns what it found, or raises an error that says why not."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import typer
 
-from tuneyard.cli.common import print_table
+from tuneyard.cli.output import print_table
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import format_bytes
 
@@ -18,9 +18,9 @@ _SLURM_CONFS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slu
 
 
 def doctor() -> None:
-    """Check what this machine supports."""
-    rows = []
-    pool = os.environ.pop("TUNEYARD_POOL", "")  # The trial below must not wait for a grant.
+    """Check what this machine supports, and say why if something does not work."""
+    rows, failed = [], set()
+    pool = os.environ.pop("TUNEYARD_POOL", "")  # Or the test trial could wait in its queue.
     checks: dict[str, Callable[[], str]] = {
         "trials": _trials,
         "GPUs": _gpus,
@@ -34,9 +34,10 @@ def doctor() -> None:
         try:
             rows.append([name, "yes", check()])
         except (TuneError, OSError) as error:
+            failed.add(name)
             rows.append([name, "no", " ".join(str(error).split())])
     print_table(rows)
-    raise typer.Exit(rows[0][1] != "yes")
+    raise typer.Exit("trials" in failed)  # Everything else is optional.
 
 
 def _trials() -> str:
@@ -47,12 +48,12 @@ def _trials() -> str:
     began = time.perf_counter()
     runtime.init(engine="local", num_gpus=0)
     with tempfile.TemporaryDirectory() as folder:
-        running = tune.RunConfig(storage_path=folder, verbose=0)
-        for error in tune.Tuner(lambda config: 0, run_config=running).fit().errors:
+        run_config = tune.RunConfig(storage_path=folder, verbose=0)
+        for error in tune.Tuner(lambda config: 0, run_config=run_config).fit().errors:
             raise TuneError(f"A trial failed: {error!r}")
     took = time.perf_counter() - began
     size = f"{hardware.cpus():g} CPUs and {format_bytes(hardware.memory())}"
-    return f"{size}; a sweep of one took {took:.2f} s"
+    return f"{size}; a one-trial sweep took {took:.2f} s"
 
 
 def _gpus() -> str:
@@ -61,21 +62,20 @@ def _gpus() -> str:
     with nvml.nvml() as present:
         if not present:
             raise TuneError(
-                "NVML finds no NVIDIA driver. tuneyard.init(num_gpus=...) declares cards."
+                "NVML finds no NVIDIA driver. To declare GPUs, use tuneyard.init(num_gpus=...)."
             )
         cards = nvml.discover(None)
         readings = [nvml.read(card.uuid) if card.uuid else None for card in cards]
     if not cards:
-        raise TuneError(
-            f"None is visible; CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}."
-        )
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise TuneError(f"No GPU is visible; CUDA_VISIBLE_DEVICES is {mask!r}.")
     return "; ".join(
         (
             f"{format_bytes(r.total - r.used)} of {format_bytes(r.total)} free"
             if r
             else "cannot be measured"
         )
-        + (", exclusive and so not shared" if card.exclusive else "")
+        + (", in exclusive mode, so it is not shared" if card.exclusive else "")
         for card, r in zip(cards, readings, strict=True)
     )
 
@@ -107,7 +107,7 @@ def _pool(path: str) -> str:
         )[0].close()
     except OSError as error:
         raise protocol.unreachable(path, error) from error
-    return f"{path} takes you in"
+    return f"the pool at {path} accepts you"
 
 
 def _ray() -> str:
@@ -123,9 +123,9 @@ def _slurm() -> str:
 
     if not shutil.which("sbatch"):
         raise TuneError("There is no sbatch on the PATH.")
-    # Without one, Slurm's commands would go looking for a controller in DNS.
+    # Without a slurm.conf, Slurm's commands would look for a controller in DNS.
     if not (os.environ.get("SLURM_CONF") or any(map(os.path.exists, _SLURM_CONFS))):
-        raise TuneError("sbatch is there, but no slurm.conf is. Set SLURM_CONF to have it tried.")
+        raise TuneError("sbatch is installed, but no slurm.conf was found. Set SLURM_CONF.")
     _extra("cryptography", "slurm")
     commands.list_own()
     return "the controller answers"

@@ -48,14 +48,14 @@ def load(checkpoint: tune.Checkpoint) -> MLPClassifier:
 
 
 def split(data: Split) -> tuple[Split, Split]:
-    x, x_aside, y, y_aside = train_test_split(
+    x, x_held_out, y, y_held_out = train_test_split(
         *data, test_size=0.2, stratify=data[1], random_state=0
     )
-    return (x, y), (x_aside, y_aside)
+    return (x, y), (x_held_out, y_held_out)
 
 
 def with_shifts(data: Split) -> Split:
-    """Each 8 by 8 image as it is, and moved by one pixel in each direction."""
+    """Augment the data: each 8 by 8 image, and a copy shifted by a pixel in each direction."""
     padded = numpy.pad(data[0].reshape(-1, 8, 8), [(0, 0), (1, 1), (1, 1)])
     corners = [(1, 1), (0, 1), (2, 1), (1, 0), (1, 2)]
     images = [padded[:, top : top + 8, left : left + 8].reshape(-1, 64) for top, left in corners]
@@ -63,7 +63,7 @@ def with_shifts(data: Split) -> Split:
 
 
 def main(trials: int, storage_path: Path | None) -> None:
-    from tuneyard.tune.search.optuna import OptunaSearch  # The trials have no need of Optuna.
+    from tuneyard.tune.search.optuna import OptunaSearch  # Here, so that trials skip Optuna.
 
     images, digits = load_digits(return_X_y=True)
     seen, held_out = split((images.astype("float32") / 16, digits))
@@ -94,7 +94,7 @@ def main(trials: int, storage_path: Path | None) -> None:
     ).fit()
 
     if not any(result.checkpoint for result in results):
-        raise tune.TuneError(f"No trial got as far as a checkpoint. See {results.experiment_path}.")
+        raise tune.TuneError(f"No trial saved a checkpoint. See {results.experiment_path}.")
     best = results.get_best_result(scope="all")
     checkpoint = best.get_best_checkpoint("loss", "min")
     accuracy = load(checkpoint).score(*held_out)

@@ -1,34 +1,29 @@
-"""What the commands share."""
+"""How the commands print tables, amounts and errors."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import typer
 
 from tuneyard.common.errors import TuneError
 from tuneyard.common.text import printable
-from tuneyard.common.user_files import parse_seconds
+from tuneyard.core.resources import format_amount
 
 
 def fail(message: str) -> NoReturn:
+    """Print the message to standard error, and exit with status 1."""
     typer.echo("\n".join(map(printable, message.splitlines())), err=True)
     raise typer.Exit(1)
 
 
 @contextlib.contextmanager
-def explained(also: type[Exception] = TuneError) -> Iterator[None]:
+def exit_on_error(also: type[Exception] = TuneError) -> Iterator[None]:
+    """Show a `TuneError` as its message alone, since a traceback would not help the user."""
     try:
         yield
     except (TuneError, also) as error:
         fail(str(error))
-
-
-def seconds(text: str) -> float:
-    try:
-        return parse_seconds(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
@@ -38,8 +33,12 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def span(length: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
-        if length >= 2 * size:
-            return f"{length / size:.1f} {unit}"
-    return f"{length:.0f} s"
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def format_amounts(amounts: Mapping[str, int]) -> str:
+    return ", ".join(format_amount(name, n) for name, n in amounts.items() if n) or "-"

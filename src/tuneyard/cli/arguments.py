@@ -1,0 +1,29 @@
+"""Arguments and options that several commands take."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Folder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The experiment's folder: storage_path/name.")
+]
+OptionalTrial = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[TRIAL]", help="A trial's number, id or name. By default, the whole experiment."
+    ),
+]
+StoragePath = Annotated[
+    Path | None, typer.Option(help="The folder for results.", show_default="~/tuneyard_results")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+class EngineName(StrEnum):
+    """The values of `--engine`."""
+
+    local = "local"
+    ray = "ray"
+    slurm = "slurm"

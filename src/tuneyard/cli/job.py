@@ -1,0 +1,57 @@
+"""`tuneyard job`: any command, run as an experiment with one trial."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from tuneyard.cli.arguments import EngineName, StoragePath
+from tuneyard.cli.output import exit_on_error, fail
+
+
+def job(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    cpus: Annotated[float, typer.Option(min=0, help="CPUs to reserve.")] = 1,
+    gpus: Annotated[float, typer.Option(min=0, help="GPUs to reserve, or a fraction of one.")] = 0,
+    recall_signal: Annotated[
+        str,
+        typer.Option(
+            "--signal", help="Tells the command to exit, if it is recalled and cannot be frozen."
+        ),
+    ] = "TERM",
+    paused_memory: Annotated[
+        str | None,
+        typer.Option(help="The most memory that it may keep while frozen. 0 never freezes it."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The name of its results folder.")] = None,
+    storage_path: StoragePath = None,
+    engine: Annotated[
+        EngineName | None, typer.Option(help="Where it runs.", show_default="local")
+    ] = None,
+) -> None:
+    """Run a command in the foreground, on a share of this machine or of its pool."""
+    from tuneyard import tune
+    from tuneyard.cli.job_terminal import TerminalRelay
+    from tuneyard.driver import runtime
+    from tuneyard.trial.command import job as trainable
+
+    number = getattr(signal.Signals, f"SIG{recall_signal.upper().removeprefix('SIG')}", None)
+    if number is None:
+        fail(f"There is no signal {recall_signal}. Name one such as TERM or USR1.")
+    runtime.set_default_engine(engine and engine.value)
+    with exit_on_error(ValueError):
+        terminal = TerminalRelay()
+        (result,) = tune.Tuner(
+            tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
+            param_space={"command": command, "signal": int(number), "socket": terminal.name},
+            tune_config=tune.TuneConfig(chdir_to_trial_dir=False),
+            run_config=tune.RunConfig(
+                name=name,
+                storage_path=storage_path,
+                paused_memory=paused_memory,
+                verbose=0,
+                callbacks=[terminal],
+            ),
+        ).fit()
+    status: int = result.metrics.get("status", 1)
+    raise typer.Exit(128 - status if status < 0 else status)  # As a shell reports a signal.

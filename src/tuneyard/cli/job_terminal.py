@@ -1,0 +1,73 @@
+"""Connects the command of `tuneyard job` to the user's terminal."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tuneyard.model.trial import Trial
+from tuneyard.policies.callback import Callback
+from tuneyard.transport import wire
+from tuneyard.trial.command import ENDING
+
+_FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+
+
+class TerminalRelay(Callback):
+    """Gives the command this process's standard streams, and forwards signals to it.
+
+    The trial connects to the abstract Unix socket `name`. It receives the three file descriptors,
+    and after that one byte for each signal. A trial on another node cannot connect, so its log is
+    copied to standard output instead.
+    """
+
+    def __init__(self) -> None:
+        self.name = f"tuneyard-{os.urandom(16).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self.name}")
+        self._listener.listen()
+        self._connection: socket.socket | None = None
+        self._running = False
+        self._log_offset = 0
+        threading.Thread(target=self._send_streams, daemon=True).start()
+        for number in _FORWARDED:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, self._forward_signal)
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._running = any(trial.status == Trial.RUNNING for trial in trials)
+        for trial in trials:
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(Path(trial.path, "output.log"), "rb") as log,
+            ):
+                was_rotated = self._log_offset > os.fstat(log.fileno()).st_size
+                log.seek(0 if was_rotated else self._log_offset)
+                sys.stdout.buffer.write(log.read())
+                sys.stdout.buffer.flush()
+                self._log_offset = log.tell()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Callbacks are stored with the settings. A socket cannot be, so store an empty one."""
+        return Callback, ()
+
+    def _send_streams(self) -> None:
+        while True:
+            connection, _ = self._listener.accept()
+            with contextlib.suppress(OSError):
+                if wire.is_same_user(connection):
+                    socket.send_fds(connection, [b"."], [0, 1, 2])
+                    self._connection = connection
+
+    def _forward_signal(self, number: int, frame: FrameType | None) -> None:
+        with contextlib.suppress(OSError):
+            if self._running and self._connection:
+                self._connection.send(bytes([number]), socket.MSG_NOSIGNAL)
+                return
+        if number in ENDING:  # The command is queued or frozen, so it cannot handle the signal.
+            sys.exit(128 + number)

@@ -1,0 +1,45 @@
+"""`tuneyard report`. The page is drawn in ui/report/."""
+
+import importlib.util
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuneyard.cli.arguments import Folder
+from tuneyard.cli.output import exit_on_error, fail
+from tuneyard.common.text import printable
+
+
+class Mode(StrEnum):
+    """The values of `--mode`."""
+
+    min = "min"
+    max = "max"
+
+
+def report(
+    folder: Folder,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
+    ] = Path("report.html"),
+    metric: Annotated[
+        str | None, typer.Option(help="The metric to rank by.", show_default="the experiment's")
+    ] = None,
+    mode: Annotated[
+        Mode | None,
+        typer.Option(help="Whether lower or higher wins.", show_default="the experiment's, or min"),
+    ] = None,
+) -> None:
+    """Write an HTML file with the timeline, the learning curves and a table of the trials."""
+    if importlib.util.find_spec("plotly") is None:
+        fail("The report needs plotly: pip install plotly, or tuneyard's report extra.")
+    from tuneyard.ui.experiment_view import opened
+    from tuneyard.ui.report import page
+
+    with exit_on_error(), opened(folder) as record:
+        text = page.render(record, metric, mode and mode.value)
+    with exit_on_error(OSError):
+        output.write_text(text, encoding="utf-8", errors="backslashreplace")
+    typer.echo(printable(f"Wrote {output}"))

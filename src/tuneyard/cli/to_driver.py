@@ -1,0 +1,41 @@
+"""Sends `pause`, `resume` and `stop` to the driver of a running experiment."""
+
+import time
+from pathlib import Path
+from typing import Literal
+
+import typer
+
+from tuneyard.cli.output import exit_on_error, fail
+from tuneyard.common.text import printable
+
+_TIMEOUT = 30.0
+
+
+def send_to_driver(
+    folder: Path, verb: Literal["pause", "resume", "stop"], trial_name: str | None
+) -> None:
+    """Leave the command as a file in the folder, and wait until the driver has taken it."""
+    from tuneyard.store import lock, user_commands
+    from tuneyard.ui.experiment_view import opened
+
+    with exit_on_error(), opened(folder) as record:
+        trial = None if trial_name is None else record.trial(trial_name)
+    if record.state != "running":
+        fail(f"{folder} is not running ({record.state}). To continue it, use Tuner.restore().")
+    if trial and trial.is_finished():
+        fail(f"{trial} has already ended.")
+    with exit_on_error(OSError):
+        posted = user_commands.post(
+            folder, user_commands.UserCommand(verb, trial.number if trial else None)
+        )
+    deadline = time.monotonic() + _TIMEOUT
+    while posted.exists():
+        if time.monotonic() > deadline or not lock.is_held(folder):
+            posted.unlink(missing_ok=True)
+            fail(
+                "The experiment did not take the command. It has ended, or has been busy for "
+                f"{_TIMEOUT:g} s, perhaps in a callback. Check it with tuneyard status."
+            )
+        time.sleep(0.05)
+    typer.echo(printable(f"Told {trial or folder} to {verb}."))
