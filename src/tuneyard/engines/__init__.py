@@ -1,1 +1,1 @@
-"""Engines supply capacity as grants, and reach the agents that run attempts on it."""
+"""Engines get resources from a machine, a pool or a cluster, and carry messages to its agents."""

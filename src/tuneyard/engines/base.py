@@ -1,4 +1,9 @@
-"""What the driver asks of an engine."""
+"""The interface between the driver and an engine.
+
+The local engine grants the whole machine at once. An "elastic" engine (pool, Ray or Slurm) lists
+the nodes that it could get, and marks as "withheld" the part of each that it does not have at
+present. The driver tells it what is needed and what is spare, and it asks for or returns that.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,64 +15,76 @@ from tuneyard.trial.program import Program
 
 
 class Capacity(NamedTuple):
+    """A change in what the engine can supply, as an event for the core."""
+
     event: Granted | Withheld | Idle
 
 
 class Borrowed(NamedTuple):
-    """The trials that run on capacity that may be recalled."""
+    """All the trials that now run on borrowed resources, which their owner may recall."""
 
     trials: frozenset[int]
 
 
 class HandOver(NamedTuple):
-    """Let Ray use these shares for a trial's own workers, or with none, no longer."""
+    """Release these reservations so that a trial's Ray Train workers can take their place.
+
+    The same `claim` with no shares means that the workers have ended, so reserve them again.
+    """
 
     claim: int
     shares: Sequence[Share]
 
 
 class CapacityDemand(NamedTuple):
-    """How an experiment stands."""
+    """What an experiment needs from an elastic engine, and what it could give back."""
 
     needs: Sequence[Need]
+    """What would be used at once if it were granted, the most urgent first."""
     spare: Sequence[Share]
+    """For each node, what has been granted and is not in use."""
     owed: Sequence[Share]
-    """What is still in use of the capacity that has been withheld."""
+    """For each node, what has been withheld but is still in use."""
     at_risk: Mapping[int, tuple[Share, float]]
-    """By trial, each running share and the seconds of work that its checkpoint lacks."""
+    """For each running trial, its share and the seconds of work done since its last checkpoint."""
 
 
 FromEngine = FromAgent | Capacity | Borrowed
 
 
 class Engine:
+    """A source of CPUs and GPUs. The driver calls `grants`, then `start`, and last `close`."""
+
     elastic = False
-    """Whether it grants piece by piece. Its grants then start out withheld."""
+    """Whether it gets resources on demand. If so, all of its grants start out withheld."""
     is_remote = False
+    """Whether trials may run on other machines than the driver's."""
 
     def set_aside(self, share: Share) -> None:
-        """Leave out of the grants what this program holds through another engine of this kind."""
+        """Leave a share out of `grants`, because a service of this program already holds it."""
 
     def grants(self) -> list[Grant]:
-        """The nodes that there are, or could be, at the start."""
+        """The capacity of each node that exists at the start, or that could be had later."""
         raise NotImplementedError
 
     def start(self, program: Program) -> None:
+        """Get ready to run this program's trials, starting any agents that are needed for that."""
         raise NotImplementedError
 
     def send(self, message: ToAgent) -> None:
+        """Pass a message to the agent that runs, or is to run, the attempt that it names."""
         raise NotImplementedError
 
     def poll(self, timeout: float) -> list[FromEngine]:
-        """What has happened. It may return early, with nothing."""
+        """Wait up to `timeout` seconds for messages and changes. It may return early, and empty."""
         raise NotImplementedError
 
     def balance(self, demand: CapacityDemand) -> list[Capacity]:
-        """Ask for what is needed and give back what is spare. The core hears the result at once."""
+        """Ask for what is needed and give back what is spare. Returns the immediate changes."""
         return []
 
-    def hand_over(self, cession: HandOver) -> None:
-        pass
+    def hand_over(self, hand_over: HandOver) -> None:
+        """Only the Ray engine has reservations to hand over."""
 
     def close(self) -> None:
-        """End every attempt, and wait until they are gone. Harmless to repeat."""
+        """Kill every attempt, and wait until all are gone. Calling it again does nothing."""

@@ -1,4 +1,4 @@
-"""Remote agents, for the engines that have them: routing, and noticing that one is lost."""
+"""The driver's side of its connections to agents on other nodes, for the Ray and Slurm engines."""
 
 import contextlib
 import queue
@@ -28,22 +28,26 @@ from tuneyard.transport.link import DRIVER_PATIENCE, LinkServer
 from tuneyard.trial.messages import Report, Staged
 from tuneyard.trial.program import Program
 
-_CLOSING = 10.0
+_SHUTDOWN_TIMEOUT = 10.0
 
 
 @dataclass
-class Remote:
+class RemoteAgent:
+    """What the driver knows about the agent on one node."""
+
     name: str
     node: str
     cards: list[str] | None = None
-    """None until it has said hello."""
+    """The node's GPUs. None until the agent has connected."""
     warning: str = ""
-    """The signal that told it that its node is going."""
+    """The signal, if any, by which the agent was warned that its node or job is about to end."""
     attempts: dict[tuple[int, int], float] = field(default_factory=dict)
-    """Each with the time of its start or its latest checkpoint."""
+    """For each (trial, attempt) that runs there, the time of its start or latest checkpoint."""
 
 
 class RemoteAgents:
+    """Routes messages to and from remote agents, and ends the attempts of one that is lost."""
+
     def __init__(
         self,
         host: str,
@@ -52,102 +56,102 @@ class RemoteAgents:
         wait_for_memory: bool,
         bind: str | None = None,
     ) -> None:
-        self.stretches: deque[float] = deque(maxlen=16)
+        self.times_to_checkpoint: deque[float] = deque(maxlen=16)
         """How long recent attempts took to get to a checkpoint, or to their end."""
-        self.remotes: dict[str, Remote] = {}
-        """By node."""
+        self.by_node: dict[str, RemoteAgent] = {}
         self._host, self._secret = host, tls.own_secret()
         self._serve = Serve(replace(program, secret=self._secret), preload, wait_for_memory)
-        self._hub = LinkServer(host if bind is None else bind, self._secret)
-        self._by_name: dict[str, Remote] = {}
-        self._homes: dict[tuple[int, int], Remote] = {}
-        self._news: list[FromAgent] = []
-        self._enlisted = 0
+        self._server = LinkServer(host if bind is None else bind, self._secret)
+        self._by_name: dict[str, RemoteAgent] = {}
+        self._agent_of: dict[tuple[int, int], RemoteAgent] = {}
+        self._events: list[FromAgent] = []
+        self._registered = 0
 
-    def enlist(self, node: str, gpus: int, host: str = "") -> Boot:
-        self._enlisted += 1
-        remote = Remote(f"{node}/{self._enlisted}", node)
-        self.remotes[node] = self._by_name[remote.name] = remote
-        self._hub.expect(remote.name)
-        self._hub.send(remote.name, msgpack.encode(self._serve))
-        return Boot((self._host, self._hub.port), self._secret, remote.name, gpus, host)
+    def register(self, node: str, gpus: int, host: str = "") -> Boot:
+        """Expect an agent on this node. Returns the settings that it needs in order to connect."""
+        self._registered += 1
+        agent = RemoteAgent(f"{node}/{self._registered}", node)
+        self.by_node[node] = self._by_name[agent.name] = agent
+        self._server.expect(agent.name)
+        self._server.send(agent.name, msgpack.encode(self._serve))
+        return Boot((self._host, self._server.port), self._secret, agent.name, gpus, host)
 
     def send(self, message: ToAgent) -> None:
         attempt = message.trial, message.attempt
         if isinstance(message, Launch):
-            if (remote := self.remotes.get(message.share.node)) is None:
-                self._news.append(ProcessExited(*attempt, Outcome.LOST))
+            if (agent := self.by_node.get(message.share.node)) is None:
+                self._events.append(ProcessExited(*attempt, Outcome.LOST))
                 return
-            self._homes[attempt] = remote
-            remote.attempts[attempt] = time.monotonic()
-        if home := self._homes.get(attempt):
-            self._hub.send(home.name, msgpack.encode(message))
+            self._agent_of[attempt] = agent
+            agent.attempts[attempt] = time.monotonic()
+        if owner := self._agent_of.get(attempt):
+            self._server.send(owner.name, msgpack.encode(message))
 
     def poll(self, timeout: float) -> list[FromAgent]:
-        for name, payload in self._arrivals(0 if self._news else timeout):
-            if remote := self._by_name.get(name):
-                self._hear(remote, payload)
-        for remote in list(self.remotes.values()):
-            silence = time.monotonic() - self._hub.lines[remote.name].heard_at
-            if remote.cards is not None and silence > DRIVER_PATIENCE:
-                self.lose(remote.node, f"The agent on {remote.node} fell silent.")
-        news, self._news = self._news, []
-        return news
+        for name, payload in self._received(0 if self._events else timeout):
+            if agent := self._by_name.get(name):
+                self._handle(agent, payload)
+        for agent in list(self.by_node.values()):
+            silence = time.monotonic() - self._server.lines[agent.name].heard_at
+            if agent.cards is not None and silence > DRIVER_PATIENCE:
+                self.mark_lost(agent.node, f"The agent on {agent.node} stopped answering.")
+        events, self._events = self._events, []
+        return events
 
-    def dismiss(self, node: str) -> None:
-        self._hub.send(self.remotes[node].name, msgpack.encode(Quit()))
+    def shut_down(self, node: str) -> None:
+        self._server.send(self.by_node[node].name, msgpack.encode(Quit()))
 
-    def lose(self, node: str, why: str, outcome: Outcome = Outcome.LOST) -> None:
-        """Call only once nothing can be running there."""
-        if remote := self.remotes.pop(node, None):
-            del self._by_name[remote.name]
-            self._hub.forget(remote.name)
-            self._news.append(ExternalMemory(Share(node)))
+    def mark_lost(self, node: str, why: str, outcome: Outcome = Outcome.LOST) -> None:
+        """Forget a node's agent and end its attempts. Call it only once nothing runs there."""
+        if agent := self.by_node.pop(node, None):
+            del self._by_name[agent.name]
+            self._server.forget(agent.name)
+            self._events.append(ExternalMemory(Share(node)))
             # Workers and services first, since a trial's exit waits for theirs.
-            for attempt in sorted(remote.attempts):
-                del self._homes[attempt]
-                self._news.append(ProcessExited(*attempt, outcome, Failure(why)))
+            for attempt in sorted(agent.attempts):
+                del self._agent_of[attempt]
+                self._events.append(ProcessExited(*attempt, outcome, Failure(why)))
 
     def close(self) -> None:
-        for node in self.remotes:
-            self.dismiss(node)
-        deadline = time.monotonic() + _CLOSING
+        for node in self.by_node:
+            self.shut_down(node)
+        deadline = time.monotonic() + _SHUTDOWN_TIMEOUT
         with contextlib.suppress(StorageError):
             while time.monotonic() < deadline and any(
-                r.cards is not None for r in self.remotes.values()
+                r.cards is not None for r in self.by_node.values()
             ):
                 self.poll(0.1)
-        self._hub.close()
+        self._server.close()
 
-    def _arrivals(self, timeout: float) -> Iterator[tuple[str, bytes]]:
+    def _received(self, timeout: float) -> Iterator[tuple[str, bytes]]:
         with contextlib.suppress(queue.Empty):
-            yield self._hub.inbox.get(timeout=timeout)
-            for _ in range(self._hub.inbox.qsize()):
-                yield self._hub.inbox.get_nowait()
+            yield self._server.inbox.get(timeout=timeout)
+            for _ in range(self._server.inbox.qsize()):
+                yield self._server.inbox.get_nowait()
 
-    def _hear(self, remote: Remote, payload: bytes) -> None:
+    def _handle(self, agent: RemoteAgent, payload: bytes) -> None:
         match message := from_remote.decode(payload):
             case Hello(trouble=trouble) if trouble:
                 folder = self._serve.program.payload.rpartition("/")[0]
                 raise StorageError(
-                    f"Every node needs {folder}, and {remote.node} cannot use it: {trouble}. "
+                    f"Every node needs {folder}, and {agent.node} cannot use it: {trouble}. "
                     "Choose a RunConfig(storage_path=...) that all nodes mount at the same path."
                 )
             case Hello():
-                remote.cards = message.cards
+                agent.cards = message.cards
             case Terminated():
-                remote.warning = message.signal
+                agent.warning = message.signal
             case Quit():
-                self.lose(remote.node, f"The agent on {remote.node} has ended.")
+                self.mark_lost(agent.node, f"The agent on {agent.node} has ended.")
             case ExternalMemory(share):
-                self._news.append(ExternalMemory(replace(share, node=remote.node)))
+                self._events.append(ExternalMemory(replace(share, node=agent.node)))
             case FromProcess(message=Report(staged=Staged())) | ProcessExited():
                 attempt, now = (message.trial, message.attempt), time.monotonic()
                 if message.trial >= 0:
-                    self.stretches.append(now - remote.attempts[attempt])
-                remote.attempts[attempt] = now
+                    self.times_to_checkpoint.append(now - agent.attempts[attempt])
+                agent.attempts[attempt] = now
                 if isinstance(message, ProcessExited):
-                    del remote.attempts[attempt], self._homes[attempt]
-                self._news.append(message)
+                    del agent.attempts[attempt], self._agent_of[attempt]
+                self._events.append(message)
             case _:
-                self._news.append(message)
+                self._events.append(message)

@@ -1,1 +1,1 @@
-"""The daemon that shares one server between teams. It hands out grants, and runs no one's code."""
+"""The daemon that shares one server between teams. It grants resources, and runs no user code."""

@@ -1,4 +1,4 @@
-"""The daemon's socket. No client can make it wait, or take much of its time or memory."""
+"""The daemon's server loop. No client can block it, or use much of its time or memory."""
 
 import asyncio
 import contextlib
@@ -18,19 +18,20 @@ from tuneyard.common.errors import TuneError
 from tuneyard.pool import protocol
 from tuneyard.pool.clients import Client, ProtocolError
 from tuneyard.pool.settings import Settings
-from tuneyard.pool.state import MAX_EXPERIMENTS_EACH, PoolState
+from tuneyard.pool.state import MAX_EXPERIMENTS_PER_USER, PoolState
 
 _TICK = 0.1
-_GREETING = 5.0
+_FIRST_MESSAGE_TIMEOUT = 5.0
 _MIN_GAP = 0.01
-_TIME_EACH = 0.1
-"""The part of the daemon's time that one user's messages may take."""
+_TIME_PER_USER = 0.1
+"""The fraction of the daemon's time that one user's messages may take."""
 _CREDENTIALS = struct.Struct("3i")
 
 log = logging.getLogger("tuneyard")
 
 
 def serve(settings: Settings) -> None:
+    """Run the daemon until it gets TERM or INT."""
     try:
         for path in (settings.socket, settings.state):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,59 +48,66 @@ def serve(settings: Settings) -> None:
 
 
 class _Daemon:
+    """Passes clients' messages to the `PoolState`, and tells clients when their grants change."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._books = PoolState(settings)
+        self._state = PoolState(settings)
         self._writers: dict[Client, asyncio.StreamWriter] = {}
-        self._told: dict[Client, protocol.Pieces] = {}
+        self._last_sent: dict[Client, protocol.AllocationUpdate] = {}
         self._connections: Counter[int] = Counter()
-        self._turns: dict[int, float] = {}
-        self._stirred = asyncio.Event()
+        self._throttled_until: dict[int, float] = {}
+        self._has_news = asyncio.Event()
 
     async def run(self) -> None:
         path, stop = self._settings.socket, asyncio.Event()
-        self._books.save()
-        server = await asyncio.start_unix_server(self._talk, path, limit=protocol.MAX_LINE)
+        self._state.save()
+        server = await asyncio.start_unix_server(
+            self._handle_connection, path, limit=protocol.MAX_LINE
+        )
         os.chmod(path, 0o666)  # Anyone may connect. The kernel tells us who it is.
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         print(f"Serving {len(self._settings.teams)} teams at {path}", flush=True)
         while not stop.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), _TICK)
-            self._stirred.clear()
+                await asyncio.wait_for(self._has_news.wait(), _TICK)
+            self._has_news.clear()
             began = time.monotonic()
-            self._settle()
+            self._schedule()
+            # Rest for as long as scheduling took, so that clients' messages are still read.
             await asyncio.sleep(max(_MIN_GAP, time.monotonic() - began))
         server.close()
-        self._books.save()
+        self._state.save()
 
-    def _settle(self) -> None:
+    def _schedule(self) -> None:
         try:
-            self._books.settle(self._writers)
+            self._state.schedule(self._writers)
         except OSError as error:
             log.error("Cannot save the pool's state, so a restart would forget grants: %s", error)
-        for client, pieces in self._books.pieces().items():
-            if (writer := self._writers.get(client)) and self._told.get(client) != pieces:
-                self._told[client] = pieces
-                writer.write(protocol.encode(pieces))
+        for client, update in self._state.updates().items():
+            if (writer := self._writers.get(client)) and self._last_sent.get(client) != update:
+                self._last_sent[client] = update
+                writer.write(protocol.encode(update))
                 if writer.transport.get_write_buffer_size() > protocol.MAX_LINE:
-                    writer.transport.abort()
+                    writer.transport.abort()  # The client has stopped reading.
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         peer = writer.get_extra_info("socket").getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )
         pid, uid, _ = _CREDENTIALS.unpack(peer)
         self._connections[uid] += 1
         try:
-            if self._connections[uid] > MAX_EXPERIMENTS_EACH + 8:
+            if self._connections[uid] > MAX_EXPERIMENTS_PER_USER + 8:
                 raise ProtocolError("you have too many connections.")
-            match await asyncio.wait_for(self._next(reader, uid), _GREETING):
+            match await asyncio.wait_for(self._read_message(reader, uid), _FIRST_MESSAGE_TIMEOUT):
                 case protocol.Join() as join:
-                    await self._attend(self._books.join(uid, pid, join), reader, writer)
+                    await self._serve_client(self._state.join(uid, pid, join), reader, writer)
                 case protocol.AskStatus():
-                    writer.write(protocol.encode(self._books.status()))
+                    writer.write(protocol.encode(self._state.status()))
         except (
             ProtocolError,
             msgspec.DecodeError,
@@ -114,39 +122,44 @@ class _Daemon:
             self._connections[uid] -= 1
             writer.close()
 
-    async def _attend(
+    async def _serve_client(
         self, client: Client, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         if client in self._writers:
             self._writers[client].transport.abort()
         self._writers[client] = writer
-        self._told.pop(client, None)
+        self._last_sent.pop(client, None)
         writer.write(
             protocol.encode(protocol.Welcome(self._settings.server, dict(self._settings.uuids)))
         )
         try:
             while isinstance(
-                position := await self._next(reader, client.identity.uid), protocol.Position
+                state := await self._read_message(reader, client.identity.uid), protocol.ClientState
             ):
                 if self._writers.get(client) is writer:
                     began = time.monotonic()
-                    self._books.take(client, position)
-                    self._charge(client.identity.uid, began)
-                    self._stirred.set()
+                    self._state.update_client(client, state)
+                    self._throttle(client.identity.uid, began)
+                    self._has_news.set()
         finally:
             if self._writers.get(client) is writer:
                 del self._writers[client]
-                self._told.pop(client, None)
+                self._last_sent.pop(client, None)
 
-    async def _next(self, reader: asyncio.StreamReader, uid: int) -> protocol.ToDaemon:
+    async def _read_message(self, reader: asyncio.StreamReader, uid: int) -> protocol.ToDaemon:
         line = await reader.readuntil()
-        await asyncio.sleep(max(_MIN_GAP / 10, self._turns.get(uid, 0) - time.monotonic()))
+        await asyncio.sleep(
+            max(_MIN_GAP / 10, self._throttled_until.get(uid, 0) - time.monotonic())
+        )
         began = time.monotonic()
         try:
             return protocol.to_daemon.decode(line)
         finally:
-            self._charge(uid, began)
+            self._throttle(uid, began)
 
-    def _charge(self, uid: int, began: float) -> None:
+    def _throttle(self, uid: int, began: float) -> None:
+        """Delay a user's next message in proportion to the time that the last one took."""
         took = time.monotonic() - began
-        self._turns[uid] = max(self._turns.get(uid, 0), began) + took / _TIME_EACH
+        self._throttled_until[uid] = (
+            max(self._throttled_until.get(uid, 0), began) + took / _TIME_PER_USER
+        )

@@ -1,13 +1,15 @@
-"""What a client and the daemon say to each other: one JSON object on each line.
+"""The messages between a client and the daemon: one JSON object on each line, never a pickle.
 
-Each side sends its whole position, so either can take up again after the other's restart.
+Each side always sends its whole state and not a change to it, so either can carry on after the
+other restarts. Clients and daemons of different releases talk to each other, so the names on the
+wire (`tag=` and `name=`) must not change.
 """
 
 import socket
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import Grant, Need, Share
@@ -21,55 +23,74 @@ _Name = Annotated[str, Meta(max_length=100)]
 
 
 class _Message(Struct, frozen=True, tag=True):
-    pass
+    """A message, whose "type" field is its tag: by default the name of its class."""
 
 
 class Join(_Message, frozen=True):
+    """An experiment's first message on each connection."""
+
     key: _Name
     """Tells apart the experiments of one process."""
     name: _Name
     team: _Name | None
 
 
-class Held(Struct, frozen=True):
+class HeldAllocation(Struct, frozen=True):
+    """An allocation that a client still holds. It may have given back part of the share."""
+
     share: Share
     cost: float
+    """Grows with the work that evicting it would lose."""
 
 
-class Position(_Message, frozen=True):
-    seen: int
-    """The highest piece that it has heard of. One up to there that it leaves out is given back."""
-    held: dict[int, Held]
+class ClientState(_Message, frozen=True, tag="Position"):
+    """All that a client holds and waits for. It is sent whenever any of that changes."""
+
+    newest_seen: int = field(name="seen")
+    """The highest allocation number it has received. Any up to that not in `held` is given back."""
+    held: dict[int, HeldAllocation]
     needs: Annotated[list[Need], Meta(max_length=MAX_NEEDS)]
 
 
 class AskStatus(_Message, frozen=True):
-    pass
+    """The only message of `tuneyard pool status`."""
 
 
 class Welcome(_Message, frozen=True):
+    """The answer to `Join`: all that the server has, and the UUID of each GPU."""
+
     server: Grant
     uuids: dict[str, str | None]
 
 
-class Lent(Struct, frozen=True):
+class AllocationTerms(Struct, frozen=True):
+    """An allocation as the daemon sees it: whether it is borrowed, and whether it is recalled."""
+
     share: Share
     borrowed: bool
     recall: str
+    """Why it was recalled, for the user to read. Empty if it was not."""
     deadline: float | None
-    """By the server's monotonic clock."""
+    """When it must be back, on the server's monotonic clock."""
 
 
-class Pieces(_Message, frozen=True):
-    pieces: dict[int, Lent]
-    hopeless: str = ""
+class AllocationUpdate(_Message, frozen=True, tag="Pieces"):
+    """All of a client's allocations, by number. It is sent whenever any of them changes."""
+
+    allocations: dict[int, AllocationTerms] = field(name="pieces")
+    never_fits: str = field(default="", name="hopeless")
+    """Set if the client's next request is more than its team may ever have. It says why."""
 
 
 class Refusal(_Message, frozen=True):
+    """The daemon's last message to a client that it will not serve."""
+
     reason: str
 
 
 class TeamStatus(Struct, frozen=True):
+    """One team's row in `tuneyard pool status`. Amounts are in thousandths."""
+
     name: str
     quota: dict[str, int]
     use: dict[str, int]
@@ -79,13 +100,15 @@ class TeamStatus(Struct, frozen=True):
 
 
 class Status(_Message, frozen=True):
+    """The answer to `AskStatus`. `tuneyard pool status --json` prints it as it is."""
+
     total: dict[str, int]
     teams: list[TeamStatus]
     troubles: list[str]
 
 
-ToDaemon = Join | Position | AskStatus
-ToClient = Welcome | Pieces | Refusal | Status
+ToDaemon = Join | ClientState | AskStatus
+ToClient = Welcome | AllocationUpdate | Refusal | Status
 
 to_daemon: "msgspec.json.Decoder[ToDaemon]" = msgspec.json.Decoder(ToDaemon)
 to_client: "msgspec.json.Decoder[ToClient]" = msgspec.json.Decoder(ToClient)
@@ -105,7 +128,7 @@ def call(path: str, first: ToDaemon) -> tuple[socket.socket, ToClient]:
         while not line.endswith(b"\n"):
             ahead = connection.recv(MAX_LINE, socket.MSG_PEEK)
             if not ahead:
-                raise ConnectionResetError("it hung up")
+                raise ConnectionResetError("it closed the connection")
             line += connection.recv(ahead.find(b"\n") + 1 or len(ahead))
         if isinstance(answer := to_client.decode(line), Refusal):
             raise TuneError(f"The pool at {path} refuses: {answer.reason}")

@@ -1,4 +1,4 @@
-"""The pool file."""
+"""Reads and checks the pool file, in which an administrator lists the teams and their quotas."""
 
 import math
 import os
@@ -25,6 +25,8 @@ _MAX_SOCKET_PATH = 107
 
 @dataclass(frozen=True)
 class Settings:
+    """The contents of a pool file, with the defaults and the detected hardware filled in."""
+
     socket: Path
     state: Path
     server: Grant
@@ -33,7 +35,7 @@ class Settings:
     min_run: float
     teams: list[Team]
     users: Mapping[str, list[str]]
-    """By team."""
+    """The logins in each team."""
 
 
 def load(path: Path) -> Settings:
@@ -83,7 +85,7 @@ def _team(name: str, table: "_Table", total: Mapping[str, int]) -> Team:
     if not weight:
         table.refuse("weight", "is 0", "Give more; to forbid borrowing, set borrow_limit to 0")
     quota = table.amounts("quota")
-    # Without any of the other resource, a quota could never be used.
+    # A GPU quota is useless without CPUs, so by default a team gets the same fraction of those.
     part = min(
         1, max((amount / total[key] for key, amount in quota.items() if total[key]), default=0)
     )
@@ -94,6 +96,8 @@ def _team(name: str, table: "_Table", total: Mapping[str, int]) -> Team:
 
 
 class _Table:
+    """One table of the pool file. Its getters check types, and name the key in each error."""
+
     def __init__(
         self, path: Path, prefix: str, values: dict[str, Any], known: tuple[str, ...] | None
     ) -> None:

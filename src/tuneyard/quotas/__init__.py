@@ -1,1 +1,1 @@
-"""The pool's policy, as pure as the core: quotas, borrowing and reclaiming."""
+"""The pool's rules for quotas, borrowing and recalls. Like the core, it has no clock or I/O."""

@@ -1,8 +1,11 @@
-"""The pool's policy: quotas, lending what is idle, and taking it back.
+"""Decides which waiting request is granted, and which borrowed work is recalled to make room.
 
-Why evictions cannot loop: an owner's claim leaves it within quota, where it is nobody's victim. A
-borrower evicts only if it ends up no better off than its victim does, so the victim could not pass
-the same test in return. And freed room goes first to whoever evicted for it.
+An "owner" is a team whose request fits in its quota, and a "borrower" is a team over its quota.
+
+Evictions cannot go round in a loop, for three reasons. An owner is still within its quota after it
+has claimed GPUs, and such a team is never evicted. A borrower may evict another only if it then
+borrows no more than the other does, so the other cannot evict it in return. And the freed room goes
+first to the request that it was freed for.
 """
 
 import itertools
@@ -14,20 +17,27 @@ from typing import NamedTuple
 from tuneyard.core import gangs
 from tuneyard.core.ledger import Ledger
 from tuneyard.core.resources import GPU, WHOLE, Grant, Share
-from tuneyard.quotas.teams import Member, Piece, Team, Want, size_of
+from tuneyard.quotas.teams import Allocation, Member, QueuedRequest, Team, size_of
 
-_OVERDUE = 5.0
+_GIVE_UP_AFTER = 5.0
+"""Seconds past its deadline after which we no longer count on a recalled allocation returning."""
 HALF_LIFE = 24 * 3600.0
-"""Of the memory of past borrowing, in seconds."""
+"""Seconds after which past borrowing counts half as much against a team."""
 
 
 class Served(NamedTuple):
-    want: Want
-    pieces: list[Piece]
+    """A request that has just been granted, with one allocation for each of its parts."""
+
+    request: QueuedRequest
+    allocations: list[Allocation]
 
 
-class Sharing:
-    """`cost` is what evicting a piece would lose. It orders victims, and never makes one."""
+class QuotaPolicy:
+    """The allocations on one server, and the rules for changing them.
+
+    `cost` says how much work evicting an allocation would lose. It only decides the order of
+    evictions, so a client cannot protect borrowed work from its owner by overstating it.
+    """
 
     def __init__(
         self,
@@ -35,7 +45,7 @@ class Sharing:
         teams: Iterable[Team],
         grace: float,
         min_run: float,
-        cost: Callable[[Piece], float],
+        cost: Callable[[Allocation], float],
     ) -> None:
         self.teams = {team.name: team for team in teams}
         self.members: dict[Member, None] = {}
@@ -46,221 +56,258 @@ class Sharing:
         self.numbers = itertools.count(1)
         self._grace, self._min_run, self._cost = grace, min_run, cost
         self._held: Counter[str] = Counter()
-        self._leaving: dict[Piece, None] = {}
+        self._recalled: dict[Allocation, None] = {}
 
-    def add(self, piece: Piece) -> None:
-        self.ledger.book(piece.share)
-        self._held.update(piece.size)
-        piece.member.pieces[piece] = None
-        self._count(piece, +1)
+    def add(self, allocation: Allocation) -> None:
+        self.ledger.book(allocation.share)
+        self._held.update(allocation.size)
+        allocation.member.allocations[allocation] = None
+        self._count(allocation, +1)
 
-    def remove(self, piece: Piece) -> None:
-        self.ledger.release(piece.share)
-        self._held.subtract(piece.size)
-        del piece.member.pieces[piece]
-        self._count(piece, -1)
+    def remove(self, allocation: Allocation) -> None:
+        self.ledger.release(allocation.share)
+        self._held.subtract(allocation.size)
+        del allocation.member.allocations[allocation]
+        self._count(allocation, -1)
 
     def advance(self, now: float) -> None:
-        """Call before any change that happens at this time."""
+        """Move the clock on and update usage. Call this before making any change at that time."""
         passed = 0.0 if self.now is None else now - self.now
         self.now = now
         if passed > 0:
-            fading = 0.5 ** (passed / HALF_LIFE)
+            decay = 0.5 ** (passed / HALF_LIFE)
             for team in self.teams.values():
                 team.gpu_seconds += team.use[GPU] / WHOLE * passed
-                team.recent = team.recent * fading + team.standing(self.total, {}) * passed
+                team.recent_borrowing *= decay
+                team.recent_borrowing += team.borrowed_fraction(self.total, {}) * passed
 
-    def decide(self) -> tuple[list[Served], list[Piece]]:
-        """Grant what can be granted now, and recall for what can be granted soon."""
+    def decide(self) -> tuple[list[Served], list[Allocation]]:
+        """Grant every request that fits now, and recall borrowed work for those that could fit.
+
+        Returns the granted requests and the newly recalled allocations.
+        """
         served: list[Served] = []
-        recalled = self._end_long_loans()
-        earmarks: list[tuple[Member, Want, list[Share]]] = []
-        line = {member: 0 for member in self.members if member.wants}
-        while line:
+        recalled = self._recall_expired()
+        reservations: list[tuple[Member, QueuedRequest, list[Share]]] = []
+        next_in_queue = {member: 0 for member in self.members if member.queue}
+        while next_in_queue:
             member = min(
-                line, key=lambda member: self._priority(member, member.wants[line[member]])
+                next_in_queue,
+                key=lambda member: self._priority(member, member.queue[next_in_queue[member]]),
             )
-            want, team = member.wants[line[member]], member.team
-            if team.owns(want.size):
-                want.owed_since = self.now if want.owed_since is None else want.owed_since
-            else:
-                want.owed_since = None
-            if not team.may_borrow(want.size):
-                del line[member]
+            request, team = member.queue[next_in_queue[member]], member.team
+            if not team.fits_in_quota(request.size):
+                request.in_quota_since = None
+            elif request.in_quota_since is None:
+                request.in_quota_since = self.now
+            if not team.may_borrow(request.size):
+                del next_in_queue[member]
                 continue
-            if (shares := self._find(want)) is not None:
-                del member.wants[line[member]]
-                served.append(Served(want, self._grant(member, shares)))
-            elif (shares := self._make_room(member, want, recalled)) is not None:
-                earmarks.append((member, want, shares))
-                self._earmark(member, want, shares, +1)
-                line[member] += 1
+            if (shares := self._find(request)) is not None:
+                del member.queue[next_in_queue[member]]
+                served.append(Served(request, self._grant(member, shares)))
+            elif (shares := self._make_room(member, request, recalled)) is not None:
+                reservations.append((member, request, shares))
+                self._reserve(member, request, shares, +1)
+                next_in_queue[member] += 1
             else:
-                recalled += self._even_out(member, want)
-                line[member] = len(member.wants)
-            if line[member] == len(member.wants):
-                del line[member]
-        for earmark in earmarks:
-            self._earmark(*earmark, -1)
+                recalled += self._rebalance_team(member, request)
+                next_in_queue[member] = len(member.queue)
+            if next_in_queue[member] == len(member.queue):
+                del next_in_queue[member]
+        for reservation in reservations:
+            self._reserve(*reservation, -1)
         return served, recalled
 
-    def borrowed(self, team: Team) -> list[Piece]:
-        """The pieces that would go first if all owners came back."""
+    def borrowed(self, team: Team) -> list[Allocation]:
+        """The team's allocations that would be recalled if every owner claimed its quota."""
         use, found = team.use.copy(), []
-        for piece in sorted(team.pieces, key=self._cheapness):
-            if any(use[name] > team.quota[name] for name in piece.size):
-                use.subtract(piece.size)
-                found.append(piece)
+        for allocation in sorted(team.allocations, key=self._eviction_order):
+            if any(use[name] > team.quota[name] for name in allocation.size):
+                use.subtract(allocation.size)
+                found.append(allocation)
         return found
 
-    def _priority(self, member: Member, want: Want) -> tuple[float, ...]:
+    def _priority(self, member: Member, request: QueuedRequest) -> tuple[float, ...]:
+        """Lower goes first: owners by how long they have waited, then the smallest borrowers."""
         team = member.team
-        if team.owns(want.size):
+        if team.fits_in_quota(request.size):
             return (
                 0,
-                (self.now or 0.0) if want.owed_since is None else want.owed_since,
-                self._part(member.use),
+                (self.now or 0.0) if request.in_quota_since is None else request.in_quota_since,
+                self._fraction_of_server(member.use),
             )
         return (
             1,
-            not want.has_evicted,
-            team.standing(self.total, {}),
-            team.recent,
-            self._part(member.use),
-            want.since,
+            not request.has_evicted,
+            team.borrowed_fraction(self.total, {}),
+            team.recent_borrowing,
+            self._fraction_of_server(member.use),
+            request.since,
         )
 
-    def _find(self, want: Want) -> list[Share] | None:
-        if isinstance(want.requests, Share):
-            return None if self.ledger.lacks(want.requests) else [want.requests]
-        if self._short_of(want):
+    def _find(self, request: QueuedRequest) -> list[Share] | None:
+        """Where the request fits now, if anywhere."""
+        if isinstance(request.parts, Share):
+            return None if self.ledger.lacks(request.parts) else [request.parts]
+        if self._lacking_resources(request):
             return None
-        if len(want.requests) > 1:
-            return gangs.find(self.ledger, want.requests)
-        share = self.ledger.find(want.requests[0])
+        if len(request.parts) > 1:
+            return gangs.find(self.ledger, request.parts)
+        share = self.ledger.find(request.parts[0])
         return None if share is None else [share]
 
-    def _short_of(self, want: Want) -> list[str]:
-        return [name for name, n in want.size.items() if self._held[name] + n > self.total[name]]
+    def _lacking_resources(self, request: QueuedRequest) -> list[str]:
+        return [name for name, n in request.size.items() if self._held[name] + n > self.total[name]]
 
-    def _grant(self, member: Member, shares: list[Share]) -> list[Piece]:
-        pieces = [Piece(next(self.numbers), member, share, self.now or 0.0) for share in shares]
-        for piece in pieces:
-            self.add(piece)
-        return pieces
+    def _grant(self, member: Member, shares: list[Share]) -> list[Allocation]:
+        allocations = [
+            Allocation(next(self.numbers), member, share, self.now or 0.0) for share in shares
+        ]
+        for allocation in allocations:
+            self.add(allocation)
+        return allocations
 
-    def _make_room(self, member: Member, want: Want, recalled: list[Piece]) -> list[Share] | None:
-        """Where it fits once the recalled have gone. Nothing is recalled unless it then does."""
-        # One that is long overdue may never go.
-        leaving = [p for p in self._leaving if (p.deadline or 0) + _OVERDUE > (self.now or 0)]
+    def _make_room(
+        self, member: Member, request: QueuedRequest, recalled: list[Allocation]
+    ) -> list[Share] | None:
+        """Where the request will fit once recalled work has left, recalling more if necessary.
+
+        New recalls are appended to `recalled`. If the request would not fit even so, nothing is
+        recalled and the result is None.
+        """
+        leaving = [
+            a for a in self._recalled if (a.deadline or 0) + _GIVE_UP_AFTER > (self.now or 0)
+        ]
         victims = []
-        for piece in leaving:
-            self._suppose(piece, -1)
-        candidates = self._candidates(member.team, want)
-        while (shares := self._find(want)) is None and (victim := next(candidates, None)):
+        for allocation in leaving:
+            self._book_tentatively(allocation, -1)
+        candidates = self._eviction_candidates(member.team, request)
+        while (shares := self._find(request)) is None and (victim := next(candidates, None)):
             victims.append(victim)
-            self._suppose(victim, -1)
+            self._book_tentatively(victim, -1)
             victim.member.team.use.subtract(victim.size)
         for victim in reversed(victims.copy()):  # Spare those that turn out not to be needed.
-            self._suppose(victim, +1)
+            self._book_tentatively(victim, +1)
             victim.member.team.use.update(victim.size)
-            if shares is None or (without := self._find(want)) is not None:
+            if shares is None or (without := self._find(request)) is not None:
                 shares = None if shares is None else without
                 victims.remove(victim)
             else:
-                self._suppose(victim, -1)
-        for piece in (*leaving, *victims):
-            self._suppose(piece, +1)
-        claim = "its quota" if want.owed_since is not None else "its part of what is idle"
+                self._book_tentatively(victim, -1)
+        for allocation in (*leaving, *victims):
+            self._book_tentatively(allocation, +1)
+        claim = "its quota" if request.in_quota_since is not None else "its share of idle capacity"
         for victim in victims:
             self._recall(
                 victim, f"team {member.team.name} ({member.name}) claimed {claim}", self._grace
             )
         recalled += victims
-        want.has_evicted |= bool(victims)
+        request.has_evicted |= bool(victims)
         return shares
 
-    def _candidates(self, claimant: Team, want: Want) -> Iterator[Piece]:
-        """Borrowers' pieces: always the cheapest of the team that now borrows most."""
-        after, is_owner = claimant.standing(self.total, want.size), want.owed_since is not None
-        shielded_since = math.inf if is_owner else (self.now or 0.0) - self._min_run
-        rivals = [team for team in self.teams.values() if team is not claimant]
-        queues: dict[Team, list[Piece]] = {}
+    def _eviction_candidates(self, claimant: Team, request: QueuedRequest) -> Iterator[Allocation]:
+        """Allocations that may be evicted for the request, best candidate first.
+
+        Each is the cheapest one of the team that borrows most. The caller subtracts it from its
+        team's use before asking for the next.
+        """
+        after = claimant.borrowed_fraction(self.total, request.size)
+        is_owner = request.in_quota_since is not None
+        protected_after = math.inf if is_owner else (self.now or 0.0) - self._min_run
+        borrowers = [team for team in self.teams.values() if team is not claimant]
+        queues: dict[Team, list[Allocation]] = {}
         while True:
-            # If the amounts are there, it is the cards that do not suit.
-            lacking = self._short_of(want) or [GPU]
-            rivals = [
+            # If the totals suffice, the free fractions must be spread over too many GPUs.
+            lacking = self._lacking_resources(request) or [GPU]
+            borrowers = [
                 t
-                for t in rivals
-                if t.borrows(list(want.size)) and (is_owner or t.standing(self.total, {}) > after)
+                for t in borrowers
+                if t.borrows(list(request.size))
+                and (is_owner or t.borrowed_fraction(self.total, {}) > after)
             ]
-            if not (guilty := [team for team in rivals if team.borrows(lacking)]):
+            if not (over_quota := [team for team in borrowers if team.borrows(lacking)]):
                 return
-            team = max(guilty, key=lambda team: team.standing(self.total, {}))
+            team = max(over_quota, key=lambda team: team.borrowed_fraction(self.total, {}))
             if team not in queues:
-                old = (piece for piece in team.pieces if piece.since <= shielded_since)
-                queues[team] = sorted(old, key=self._cheapness, reverse=True)
-            for piece in reversed(queues[team]):
-                helps = team.borrows([name for name in lacking if name in piece.size])
-                if helps and (is_owner or team.standing(self.total, piece.size, -1) >= after):
-                    queues[team].remove(piece)
-                    yield piece
+                evictable = (each for each in team.allocations if each.since <= protected_after)
+                queues[team] = sorted(evictable, key=self._eviction_order, reverse=True)
+            for allocation in reversed(queues[team]):
+                helps = team.borrows([name for name in lacking if name in allocation.size])
+                if helps and (
+                    is_owner or team.borrowed_fraction(self.total, allocation.size, -1) >= after
+                ):
+                    queues[team].remove(allocation)
+                    yield allocation
                     break
             else:
-                rivals.remove(team)
+                borrowers.remove(team)
 
-    def _even_out(self, member: Member, want: Want) -> list[Piece]:
-        """Have a teammate with much more give up one piece, when its work there has ended."""
-        mates = [
+    def _rebalance_team(self, member: Member, request: QueuedRequest) -> list[Allocation]:
+        """If another experiment of the same team holds much more, recall one of its allocations.
+
+        This recall has no deadline: the trial on it runs to its end.
+        """
+        teammates = [
             other for other in self.members if other.team is member.team and other is not member
         ]
-        richest = max(mates, key=lambda other: self._part(other.use), default=None)
-        if richest is None or any(piece.recall for piece in richest.pieces):
+        largest = max(
+            teammates, key=lambda other: self._fraction_of_server(other.use), default=None
+        )
+        if largest is None or any(allocation.recall for allocation in largest.allocations):
             return []
-        for piece in sorted(richest.pieces, key=self._cheapness):
-            fair = self._part(richest.use - piece.size) >= self._part(member.use + want.size)
-            if (
-                fair or (not member.use and len(richest.pieces) > 1)
-            ) and want.size.keys() & piece.size.keys():
-                piece.recall = f"{member.name} is due an even part of the team's"
-                return [piece]
+        for allocation in sorted(largest.allocations, key=self._eviction_order):
+            keeps = self._fraction_of_server(largest.use - allocation.size)
+            is_fair = keeps >= self._fraction_of_server(member.use + request.size)
+            is_starved = not member.use and len(largest.allocations) > 1
+            if (is_fair or is_starved) and request.size.keys() & allocation.size.keys():
+                allocation.recall = f"{member.name} is due an equal share of the team's resources"
+                return [allocation]
         return []
 
-    def _end_long_loans(self) -> list[Piece]:
+    def _recall_expired(self) -> list[Allocation]:
+        """Recall what has been borrowed for longer than its team's `max_borrow_time`."""
         ended = []
         for team in self.teams.values():
             if (limit := team.max_borrow_time) is not None:
-                for piece in self.borrowed(team):
-                    if (self.now or 0.0) - piece.since >= limit:
-                        self._recall(piece, f"borrowed work may run for {limit:g} s", self._grace)
-                        ended.append(piece)
+                for allocation in self.borrowed(team):
+                    if (self.now or 0.0) - allocation.since >= limit:
+                        self._recall(
+                            allocation, f"borrowed work may run for {limit:g} s", self._grace
+                        )
+                        ended.append(allocation)
         return ended
 
-    def _recall(self, piece: Piece, reason: str, grace: float) -> None:
-        self._count(piece, -1)
-        piece.recall, piece.deadline = reason, (self.now or 0.0) + grace
-        self._count(piece, +1)
+    def _recall(self, allocation: Allocation, reason: str, grace: float) -> None:
+        self._count(allocation, -1)
+        allocation.recall, allocation.deadline = reason, (self.now or 0.0) + grace
+        self._count(allocation, +1)
 
-    def _count(self, piece: Piece, sign: int) -> None:
-        stays = piece.deadline is None
-        place = piece.member.team.pieces if stays else self._leaving
+    def _count(self, allocation: Allocation, sign: int) -> None:
+        """Add (+1) or remove (-1) an allocation in its team's use, or among the recalled."""
+        stays = allocation.deadline is None
+        place = allocation.member.team.allocations if stays else self._recalled
         if sign > 0:
-            place[piece] = None
+            place[allocation] = None
         else:
-            del place[piece]
+            del place[allocation]
         if stays:
-            self._charge(piece.member, piece.size, sign)
+            self._charge(allocation.member, allocation.size, sign)
 
     def _charge(self, member: Member, size: Counter[str], sign: int) -> None:
         for name, amount in size.items():
             member.use[name] += sign * amount
             member.team.use[name] += sign * amount
 
-    def _suppose(self, piece: Piece, sign: int) -> None:
-        self._book(piece.share, piece.size, sign)
+    def _book_tentatively(self, allocation: Allocation, sign: int) -> None:
+        """Book (+1) or free (-1) an allocation's share, to see what would fit. Undo it after."""
+        self._book(allocation.share, allocation.size, sign)
 
-    def _earmark(self, member: Member, want: Want, shares: list[Share], sign: int) -> None:
-        self._charge(member, want.size, sign)
+    def _reserve(
+        self, member: Member, request: QueuedRequest, shares: list[Share], sign: int
+    ) -> None:
+        """Hold (+1) or release (-1) room for a request that waits for recalled work to leave."""
+        self._charge(member, request.size, sign)
         for share in shares:
             self._book(share, size_of([share]), sign)
 
@@ -269,8 +316,8 @@ class Sharing:
         for name, amount in size.items():
             self._held[name] += sign * amount
 
-    def _cheapness(self, piece: Piece) -> tuple[float, int]:
-        return self._cost(piece), -piece.number
+    def _eviction_order(self, allocation: Allocation) -> tuple[float, int]:
+        return self._cost(allocation), -allocation.number
 
-    def _part(self, use: Counter[str]) -> float:
+    def _fraction_of_server(self, use: Counter[str]) -> float:
         return max(use[name] / amount for name, amount in self.total.items())

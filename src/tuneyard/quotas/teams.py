@@ -1,4 +1,4 @@
-"""Teams, their experiments, and what those hold of a shared server."""
+"""Teams, their experiments, and what each experiment holds or waits for on a shared server."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -11,33 +11,42 @@ Amounts = Mapping[str, int]
 
 @dataclass(eq=False)
 class Team:
+    """A group of users with a guaranteed quota, and what they use at present."""
+
     name: str
     quota: Amounts
     weight: float = 1.0
     borrow_limit: Amounts = field(default_factory=dict)
     max_borrow_time: float | None = None
     use: Counter[str] = field(default_factory=Counter)
-    """Without the pieces that have been recalled."""
-    pieces: dict["Piece", None] = field(default_factory=dict)
-    """Likewise."""
-    recent: float = 0.0
-    """Its borrowing over time, with the past fading."""
+    """Leaves out allocations that were recalled with a deadline, since those will soon be gone."""
+    allocations: dict["Allocation", None] = field(default_factory=dict)
+    """The allocations that `use` counts, as an ordered set."""
+    recent_borrowing: float = 0.0
+    """`borrowed_fraction` summed over time, with exponential decay."""
     gpu_seconds: float = 0.0
 
-    def owns(self, more: Amounts) -> bool:
+    def fits_in_quota(self, more: Amounts) -> bool:
+        """Whether the team would still be within its quota with this much more."""
         return all(self.use[name] + amount <= self.quota[name] for name, amount in more.items())
 
     def may_borrow(self, more: Amounts) -> bool:
+        """Whether the team would still be within its `borrow_limit` with this much more."""
         return all(
             self.use[name] + more.get(name, 0) <= self.quota[name] + limit
             for name, limit in self.borrow_limit.items()
         )
 
     def borrows(self, names: Sequence[str]) -> bool:
+        """Whether the team is over its quota in any of these resources."""
         return any(self.use[name] > self.quota[name] for name in names)
 
-    def standing(self, total: Amounts, more: Amounts, sign: int = 1) -> float:
-        """The largest part of the server that it would borrow with this change, over its weight."""
+    def borrowed_fraction(self, total: Amounts, more: Amounts, sign: int = 1) -> float:
+        """The fraction of the server that the team would borrow, divided by its weight.
+
+        `more` is first added to its use, or subtracted if `sign` is -1. Of CPUs and GPUs, the
+        resource with the larger fraction counts.
+        """
         most = 0.0
         for name, amount in total.items():
             most = max(
@@ -47,47 +56,53 @@ class Team:
 
 
 @dataclass(eq=False)
-class Want:
-    """Requests to be granted together, or one very share."""
+class QueuedRequest:
+    """Something that an experiment is waiting for."""
 
-    requests: tuple[Request, ...] | Share
+    parts: tuple[Request, ...] | Share
+    """Requests to grant all at once, or one exact share, such as a frozen trial's own GPUs."""
     since: float
     size: Counter[str] = field(init=False)
-    owed_since: float | None = None
-    """From when it has been first in its line and within quota."""
+    in_quota_since: float | None = None
+    """Since when it has been next in its queue and within its team's quota. None if it borrows."""
     has_evicted: bool = False
+    """Whether work was recalled for it. It then goes before other borrowers."""
 
     def __post_init__(self) -> None:
-        self.size = size_of([self.requests] if isinstance(self.requests, Share) else self.requests)
+        self.size = size_of([self.parts] if isinstance(self.parts, Share) else self.parts)
 
 
 @dataclass(eq=False)
 class Member:
-    """One experiment. Its wants are served in order."""
+    """One experiment in the pool. The requests in its queue are granted in order."""
 
     name: str
     team: Team
-    wants: deque[Want] = field(default_factory=deque)
-    pieces: dict["Piece", None] = field(default_factory=dict)
+    queue: deque[QueuedRequest] = field(default_factory=deque)
+    allocations: dict["Allocation", None] = field(default_factory=dict)
     use: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(eq=False)
-class Piece:
+class Allocation:
+    """One grant of CPUs and GPUs to an experiment, which is recalled and returned as a whole."""
+
     number: int
     member: Member
     share: Share
     since: float
     size: Counter[str] = field(init=False)
     recall: str = ""
+    """Why it was recalled, for the user to read. Empty until it is."""
     deadline: float | None = None
-    """None for a recall that waits until the work on it has ended."""
+    """When it must be back. None if it is not recalled, or may be kept until its trial ends."""
 
     def __post_init__(self) -> None:
         self.size = size_of([self.share])
 
 
 def size_of(parts: Sequence[Request | Share]) -> Counter[str]:
+    """The total amount of each resource, whichever devices it is on."""
     size: Counter[str] = Counter()
     for part in parts:
         size.update(part.amounts)

@@ -1,1 +1,1 @@
-"""The pool's policy and the core on a virtual clock."""
+"""`tuneyard simulate`: replays past jobs through the pool's real policy, on a simulated clock."""

@@ -1,4 +1,4 @@
-"""The four policies side by side."""
+"""Runs one trace under each policy, and sums up the results."""
 
 import math
 import statistics
@@ -13,17 +13,15 @@ from tuneyard.sim.eviction import Abilities
 from tuneyard.sim.replay import WEEK, Assumptions, Outcome, Replay
 from tuneyard.sim.traces import Job
 
-POLICIES = ("fixed", "kill", "checkpoint", "suspend")
-
 
 def guess_teams(jobs: Sequence[Job], headroom: float) -> list[Team]:
-    """Each team gets its mean use times `headroom`, and at least its largest job."""
+    """Give each team a quota of its mean use times `headroom`, and at least its largest job."""
     work: Counter[str] = Counter()
     largest: Counter[str] = Counter()
     for job in jobs:
         work[job.team] += round(job.gpus * job.duration)
         largest[job.team] = max(largest[job.team], job.gpus)
-    span = _span(jobs)
+    span = _trace_length(jobs)
     quotas = {name: max(largest[name], headroom * work[name] / span) for name in sorted(work)}
     return [Team(name, {GPU: math.ceil(quota / WHOLE) * WHOLE}) for name, quota in quotas.items()]
 
@@ -54,15 +52,17 @@ def compare(
     }
     for policy in policies:
         began = time.perf_counter()
-        fresh = {team.name: _fresh(team, lends=policy != "fixed") for team in teams}
-        most = {
+        fresh = {team.name: _copy_for_policy(team, lends=policy != "fixed") for team in teams}
+        limits = {
             name: min(cards * WHOLE, t.quota[GPU] + t.borrow_limit.get(GPU, cards * WHOLE))
             for name, t in fresh.items()
         }
-        # One that can never run would hold up its team's queue for ever.
-        possible = [job for job in jobs if job.gpus <= most[job.team]]
+        # A job that is too large ever to run would block its team's queue, so leave it out.
+        possible = [job for job in jobs if job.gpus <= limits[job.team]]
         replay = Replay(list(fresh.values()), cards, abilities.get(policy, Abilities()), assumed)
-        outcome = replay.run(possible, jobs[0].submit, _span(jobs)) if possible else Outcome()
+        outcome = (
+            replay.run(possible, jobs[0].submit, _trace_length(jobs)) if possible else Outcome()
+        )
         outcome.unfinished += len(jobs) - len(possible)
         yield {
             "policy": policy,
@@ -71,7 +71,7 @@ def compare(
         }
 
 
-def _fresh(team: Team, lends: bool) -> Team:
+def _copy_for_policy(team: Team, lends: bool) -> Team:
     limit = {GPU: team.borrow_limit[GPU]} if GPU in team.borrow_limit else {}
     return Team(
         team.name,
@@ -83,14 +83,14 @@ def _fresh(team: Team, lends: bool) -> Team:
 
 
 def _figures(jobs: Sequence[Job], cards: int, outcome: Outcome) -> dict[str, float]:
-    weeks = range(math.ceil(_span(jobs) / WEEK))
+    weeks = range(math.ceil(_trace_length(jobs) / WEEK))
     demand: Counter[int] = Counter()
     for job in jobs:
         demand[int((job.submit - jobs[0].submit) // WEEK)] += round(job.gpus * job.duration)
     busy = sorted(weeks, key=demand.__getitem__)[-math.ceil(len(weeks) / 4) :]
 
     def utilisation(chosen: Sequence[int]) -> float:
-        seconds = sum(min(WEEK, _span(jobs) - week * WEEK) for week in chosen)
+        seconds = sum(min(WEEK, _trace_length(jobs) - week * WEEK) for week in chosen)
         return sum(outcome.useful[week] for week in chosen) / (cards * seconds)
 
     return {
@@ -105,6 +105,6 @@ def _figures(jobs: Sequence[Job], cards: int, outcome: Outcome) -> dict[str, flo
     }
 
 
-def _span(jobs: Sequence[Job]) -> float:
-    """The time over which jobs arrive, or the longest job's if that is more."""
+def _trace_length(jobs: Sequence[Job]) -> float:
+    """The time from the first submission to the last, or the longest job if that is longer."""
     return max(jobs[-1].submit - jobs[0].submit, max(job.duration for job in jobs))

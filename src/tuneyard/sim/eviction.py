@@ -1,7 +1,8 @@
-"""How one job leaves when it is recalled, as the real core decides it."""
+"""How a simulated job responds to a recall. The real core decides, as it would for a trial."""
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 from tuneyard.core import commands, events
@@ -15,20 +16,35 @@ _CARD = Grant("job", gpus={"card": WHOLE})
 
 @dataclass(frozen=True)
 class Abilities:
+    """What a simulated job can do to avoid losing work. By default it can only be killed."""
+
     checkpoint_interval: float = math.inf
     suspend_cost: float | None = None
-    """None if it cannot be suspended."""
+    """Seconds to suspend it, and again to resume it. None if it cannot be suspended."""
 
 
-class Departure(NamedTuple):
+class Exit(Enum):
+    """How a job gave up its GPUs."""
+
+    FINISHED = "finished"
+    PARKED = "parked"
+    SUSPENDED = "suspended"
+    STORED = "stored"
+    KILLED = "killed"
+
+
+class Eviction(NamedTuple):
+    """What happens to a job between its recall and its exit."""
+
     after: float
+    """Seconds until its GPUs are free."""
     worked: float
-    """For how much of that it went on working."""
-    how: str
+    """For how many of those seconds it went on working."""
+    how: Exit
 
 
-def depart(abilities: Abilities, until_checkpoint: float, grace: float) -> Departure:
-    """Play the job's agent, which answers each order after the time that it takes."""
+def simulate_recall(abilities: Abilities, until_checkpoint: float, grace: float) -> Eviction:
+    """Recall a job in a core of its own, and answer the core's commands as an agent would."""
     cost = abilities.suspend_cost
     core = Core(Rules(paused_memory=0 if cost is None else 2))
     core.handle(events.Granted(_CARD))
@@ -41,7 +57,7 @@ def depart(abilities: Abilities, until_checkpoint: float, grace: float) -> Depar
         for command in core.handle(event) + core.decide():
             match command:
                 case commands.Evicted():
-                    return Departure(now, worked, command.how)
+                    return Eviction(now, worked, Exit(command.how))
                 case commands.Freeze():
                     due, running, event = now, False, events.Measured(0, 1, Footprint(1, 1, True))
                 case commands.Suspend():

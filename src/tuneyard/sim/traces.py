@@ -1,4 +1,4 @@
-"""Reading jobs from a `sacct -P` export or a CSV file."""
+"""Reads a trace of jobs from the output of `sacct -P`, or from a CSV file."""
 
 import csv
 import datetime
@@ -34,7 +34,8 @@ _ALIASES = {
 }
 ROLES = tuple(_ALIASES)
 _DELIMITERS = "|\t;,"
-_SERIALS = 36_000, 60_000
+_SPREADSHEET_DAYS = 36_000, 60_000
+"""Spreadsheets store a date as a number of days. This range covers 1998 to 2064."""
 _MILLISECONDS = 1e11
 _UNITS = {"milliseconds": 0.001, "seconds": 1, "days": 86400}
 _HEADER_WITHIN = 20
@@ -43,21 +44,25 @@ _TRES = re.compile(r"(?:^|,)(?:gres/)?gpu(:[^=,:]+)?[=:](\d+)")
 
 
 class Job(NamedTuple):
+    """One job of a trace. Times are in seconds."""
+
     submit: float
     duration: float
     gpus: int
-    """In thousandths."""
+    """In thousandths of a GPU."""
     team: str
 
 
 class Trace(NamedTuple):
+    """The GPU jobs of a file, in order of submission."""
+
     jobs: list[Job]
     skipped: int
-    """Jobs that never ran, or used no GPU."""
+    """The number of jobs that never ran, or used no GPU."""
 
 
 def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -> Trace:
-    """`named` gives the column for each role that is not to be guessed."""
+    """Read a trace. `named` maps a role such as "team" to its column; the rest are guessed."""
     lines = read_text(path, MAX_BYTES).split("\n")
     start, delimiter, header = _find_header(path, lines, named)
     reader = _RowReader(header, _columns(header, named), delimiter, date_format)
@@ -75,7 +80,9 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not (reader.is_step(cells) or list(map(_name, cells)) == header):
+            if any(cells) and not (
+                reader.is_step(cells) or list(map(_column_name, cells)) == header
+            ):
                 job = reader.job(cells)
                 jobs += [job] if job else []
                 skipped += job is None
@@ -84,14 +91,18 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
     if not jobs:
         raise InputError(f"{path} has no job that ran on a GPU.")
     first, last = min(jobs).submit, max(jobs).submit
-    if not date_format and first % 1 and _SERIALS[0] < first <= last < _SERIALS[1]:
+    if (
+        not date_format
+        and first % 1
+        and _SPREADSHEET_DAYS[0] < first <= last < _SPREADSHEET_DAYS[1]
+    ):
         raise InputError(
             f"{path}: times such as {first:g} could be seconds, or a spreadsheet's days. Say which "
             "with --date-format seconds or --date-format days."
         )
     if not date_format and first > _MILLISECONDS:
         raise InputError(
-            f"{path}: {first:.0f} is no time in seconds. Try --date-format milliseconds."
+            f"{path}: {first:.0f} is too large for seconds. Try --date-format milliseconds."
         )
     return Trace(sorted(jobs), skipped)
 
@@ -99,13 +110,13 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
 def _find_header(
     path: Path, lines: list[str], named: Mapping[str, str]
 ) -> tuple[int, str, list[str]]:
-    """The line that names the most of what is needed, below any title."""
+    """The header's line number, delimiter and column names. A title may come before it."""
     candidates = [
         (
             number,
             delimiter,
             [
-                _name(cell)
+                _column_name(cell)
                 for cell in next(
                     csv.reader(
                         [line[:100_000].replace("\0", "")],
@@ -138,7 +149,7 @@ def _find_header(
 def _columns(header: list[str], named: Mapping[str, str]) -> dict[str, int]:
     found = {}
     for role, aliases in _ALIASES.items():
-        names = [_name(named[role])] if role in named else aliases
+        names = [_column_name(named[role])] if role in named else aliases
         if role == "duration" and role not in named and {"start", "end"} <= named.keys():
             continue
         if name := next((name for name in names if name in header), None):
@@ -146,11 +157,13 @@ def _columns(header: list[str], named: Mapping[str, str]) -> dict[str, int]:
     return found
 
 
-def _name(cell: str) -> str:
+def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 class _RowReader:
+    """Turns the cells of each row into a `Job`."""
+
     def __init__(
         self, header: list[str], columns: dict[str, int], delimiter: str, date_format: str | None
     ) -> None:
@@ -162,7 +175,7 @@ class _RowReader:
         self._milli = header.index("gpu_milli") if "gpu_milli" in header else None
 
     def is_step(self, cells: list[str]) -> bool:
-        """sacct lists a job's steps right below it."""
+        """Whether a row is a step of the job above it, such as 7.batch, and not a job itself."""
         own = "" if self._id is None else "".join(cells[self._id : self._id + 1])
         if self._last_id and own.startswith(f"{self._last_id}."):
             return True
@@ -173,12 +186,12 @@ class _RowReader:
         if any(cells[len(self._header) :]):
             raise ValueError(f"it has {len(cells)} cells under {len(self._header)} columns")
         cells = cells + [""] * (len(self._header) - len(cells))
-        if (submit := self._get(cells, "submit", self._moment)) is None:
+        if (submit := self._get(cells, "submit", self._timestamp)) is None:
             raise ValueError(f"{self._header[self._columns['submit']]} is empty")
         if (duration := self._get(cells, "duration", self._seconds)) is None:
-            start, end = (self._get(cells, role, self._moment) for role in ("start", "end"))
+            start, end = (self._get(cells, role, self._timestamp) for role in ("start", "end"))
             duration = None if start is None or end is None else end - start
-        gpus = self._get(cells, "gpus", self._count) or 0
+        gpus = self._get(cells, "gpus", self._gpu_count) or 0
         if gpus == 1 and self._milli is not None and cells[self._milli]:
             gpus = self._number(cells[self._milli]) / WHOLE
         if (duration or 0) < 0 or gpus < 0 or gpus > MAX_GPUS or (gpus > 1 and gpus % 1):
@@ -215,13 +228,13 @@ class _RowReader:
     def _seconds(self, text: str) -> float:
         return parse_seconds(text) if re.search(r"[:a-df-z]", text.lower()) else self._number(text)
 
-    def _count(self, text: str) -> float:
+    def _gpu_count(self, text: str) -> float:
         if not re.search("[=:]", text):
             return self._number(text)
         counts = [(kind, int(count)) for kind, count in _TRES.findall(text)]
         return next((n for kind, n in counts if not kind), sum(n for _, n in counts))
 
-    def _moment(self, text: str) -> float:
+    def _timestamp(self, text: str) -> float:
         try:
             if self._date_format in _UNITS:
                 return self._number(text) * _UNITS[self._date_format]

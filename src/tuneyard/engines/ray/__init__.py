@@ -1,1 +1,1 @@
-"""Ray Core as an engine."""
+"""Runs trials on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""A Ray cluster: an agent on each node, and capacity reserved as trials need it."""
+"""The engine for a Ray cluster."""
 
 import json
 import math
@@ -26,14 +26,16 @@ from tuneyard.engines.ray.reservations import Reservations
 from tuneyard.engines.remote_agents import RemoteAgents
 from tuneyard.trial.program import Program
 
-_SURVEY = 0.5
+_NODE_CHECK_INTERVAL = 0.5
 _TICK = 0.02
-_START_UP = 120.0
+_START_TIMEOUT = 120.0
 _MAX_FUTURE_NODES = 64
 _MAX_RESTARTS = 10
 
 
 class RayEngine(Engine):
+    """Starts an agent on each node, and reserves resources from Ray as trials need them."""
+
     elastic = is_remote = True
 
     def __init__(self, preload: bool, wait_for_memory: bool) -> None:
@@ -41,18 +43,19 @@ class RayEngine(Engine):
         self._grants: dict[str, Grant] = {}
         self._node_ids: dict[str, str] = {}
         self._hosts: dict[str, str] = {}
-        self._agents: dict[str, Any] = {}
+        self._agent_tasks: dict[str, Any] = {}
         self._deadlines: dict[str, float] = {}
-        self._told: dict[str, Withheld] = {}
+        self._last_withheld: dict[str, Withheld] = {}
         self._reservations = Reservations(self._node_ids, self._cards_of)
-        self._fleet: RemoteAgents | None = None
+        self._agents: RemoteAgents | None = None
         self._restarts: Counter[str] = Counter()
-        self._next_survey = 0.0
+        self._next_node_check = 0.0
 
     def grants(self) -> list[Grant]:
         in_trial.teach_pickling()
-        self._survey_nodes()
-        # What the autoscaler could add is never granted. It only keeps requests from being refused.
+        self._check_nodes()
+        # List the nodes that the autoscaler could add, so that a request that fits only those
+        # waits instead of being refused. Nothing ever runs under these names.
         autoscaler = cluster_state.get_cluster_config()
         for group in autoscaler.node_group_configs if autoscaler else ():
             count = (
@@ -71,55 +74,58 @@ class RayEngine(Engine):
         program = replace(
             program, environment=environment, set_up=[*program.set_up, in_trial.__name__]
         )
-        self._fleet = fleet = RemoteAgents(ray.util.get_node_ip_address(), program, *self._options)
+        self._agents = agents = RemoteAgents(
+            ray.util.get_node_ip_address(), program, *self._options
+        )
         for node in self._node_ids:
-            self._start_agent(fleet, node)
-        deadline = time.monotonic() + _START_UP
-        while late := [node for node, remote in fleet.remotes.items() if remote.cards is None]:
+            self._start_agent(agents, node)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while late := [node for node, agent in agents.by_node.items() if agent.cards is None]:
             if time.monotonic() > deadline:
                 raise TuneError(
-                    f"The agent on {late[0]} has not reached the driver in {_START_UP:g} s."
+                    f"The agent on {late[0]} has not reached the driver in {_START_TIMEOUT:g} s."
                 )
-            fleet.poll(_TICK)
-            self._check_agents(fleet)
+            agents.poll(_TICK)
+            self._check_agents(agents)
 
     def send(self, message: ToAgent) -> None:
-        if self._fleet:
-            self._fleet.send(message)
+        if self._agents:
+            self._agents.send(message)
 
     def poll(self, timeout: float) -> list[FromEngine]:
-        assert self._fleet
-        heard: list[FromEngine] = [*self._fleet.poll(min(timeout, _TICK))]
-        if (now := time.monotonic()) >= self._next_survey:
-            self._next_survey = now + _SURVEY
-            for node in self._survey_nodes():
-                heard.append(Capacity(Granted(self._grants[node])))
-                self._start_agent(self._fleet, node)
-            self._check_agents(self._fleet)
-        return [*heard, *self._changes()]
+        assert self._agents
+        received: list[FromEngine] = [*self._agents.poll(min(timeout, _TICK))]
+        if (now := time.monotonic()) >= self._next_node_check:
+            self._next_node_check = now + _NODE_CHECK_INTERVAL
+            for node in self._check_nodes():
+                received.append(Capacity(Granted(self._grants[node])))
+                self._start_agent(self._agents, node)
+            self._check_agents(self._agents)
+        return [*received, *self._capacity_changes()]
 
     def balance(self, demand: CapacityDemand) -> list[Capacity]:
-        self._reservations.give_back(demand.spare, demand.needs)
-        self._reservations.ask_for(demand.needs)
-        self._reservations.follow()
-        return self._changes()
+        self._reservations.release_unused(demand.spare, demand.needs)
+        self._reservations.reserve(demand.needs)
+        self._reservations.poll()
+        return self._capacity_changes()
 
-    def hand_over(self, cession: HandOver) -> None:
-        self._reservations.hand_over(*cession)
+    def hand_over(self, hand_over: HandOver) -> None:
+        self._reservations.hand_over(*hand_over)
 
     def close(self) -> None:
-        fleet, self._fleet = self._fleet, None
-        if fleet:
-            fleet.close()
+        agents, self._agents = self._agents, None
+        if agents:
+            agents.close()
         if ray.is_initialized():
             self._reservations.close()
-        self._agents.clear()
+        self._agent_tasks.clear()
 
     def _cards_of(self, node: str) -> list[str] | None:
-        remote = self._fleet.remotes.get(node) if self._fleet else None
-        return remote.cards if remote and node not in self._deadlines else None
+        """A node's GPUs, or None if it cannot take trials: not yet connected, lost or draining."""
+        agent = self._agents.by_node.get(node) if self._agents else None
+        return agent.cards if agent and node not in self._deadlines else None
 
-    def _changes(self) -> list[Capacity]:
+    def _capacity_changes(self) -> list[Capacity]:
         changes = []
         for node, grant in self._grants.items():
             if self._cards_of(node) is not None:
@@ -129,12 +135,12 @@ class RayEngine(Engine):
                 now = Withheld(grant, Recall(f"Ray is draining {node}", True, overdue))
             else:
                 now = Withheld(grant)
-            if self._told.get(node) != now:
-                self._told[node] = now
+            if self._last_withheld.get(node) != now:
+                self._last_withheld[node] = now
                 changes.append(Capacity(now))
         return changes
 
-    def _survey_nodes(self) -> list[str]:
+    def _check_nodes(self) -> list[str]:
         """Note which nodes are draining or dead, and return those that are new."""
         names = {node_id: name for name, node_id in self._node_ids.items()}
         draining, new = cluster_state.get_draining_nodes(), []
@@ -147,52 +153,53 @@ class RayEngine(Engine):
                     self._grants[node] = _grant(node, resources)
                     new.append(node)
             elif not entry["Alive"]:
-                self._lose(node, f"The node {node} has died.")
+                self._mark_lost(node, f"The node {node} has died.")
             elif node_id in draining:
                 self._deadlines[node] = draining[node_id] / 1000 or math.inf
-                remote = self._fleet.remotes.get(node) if self._fleet else None
-                if self._fleet and remote and not remote.attempts:
-                    self._fleet.dismiss(node)
+                agent = self._agents.by_node.get(node) if self._agents else None
+                if self._agents and agent and not agent.attempts:
+                    self._agents.shut_down(node)
         return new
 
-    def _start_agent(self, fleet: RemoteAgents, node: str) -> None:
-        boot = fleet.enlist(node, len(self._grants[node].gpus), self._hosts[node])
+    def _start_agent(self, agents: RemoteAgents, node: str) -> None:
+        boot = agents.register(node, len(self._grants[node].gpus), self._hosts[node])
         where = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             self._node_ids[node], soft=False
         )
         task: Any = ray.remote(num_cpus=0, max_retries=0)(_run_agent)
-        self._agents[node] = task.options(scheduling_strategy=where).remote(
+        self._agent_tasks[node] = task.options(scheduling_strategy=where).remote(
             msgspec.json.encode(boot)
         )
 
-    def _check_agents(self, fleet: RemoteAgents) -> None:
-        for node, task in list(self._agents.items()):
+    def _check_agents(self, agents: RemoteAgents) -> None:
+        """Restart any agent that has exited on a live node, unless it keeps failing."""
+        for node, task in list(self._agent_tasks.items()):
             if not ray.wait([task], timeout=0)[0]:
                 continue
             try:
                 cause = ray.get(task)
             except ray.exceptions.RayError as error:
                 cause = str(error)
-            remote = fleet.remotes.get(node)
+            agent = agents.by_node.get(node)
             alive = any(
                 entry["Alive"] and entry["NodeID"] == self._node_ids[node] for entry in ray.nodes()
             )
-            if alive and remote and remote.cards is None and not self._restarts[node]:
+            if alive and agent and agent.cards is None and not self._restarts[node]:
                 raise TuneError(
                     f"The agent on {node} did not start. Is tuneyard installed there?\n{cause}"
                 )
-            self._lose(node, f"The agent on {node} has died.")
+            self._mark_lost(node, f"The agent on {node} has died.")
             self._restarts[node] += 1
             if alive and node not in self._deadlines:
                 if self._restarts[node] > _MAX_RESTARTS:
-                    raise TuneError(f"The agent on {node} keeps dying. Its last words:\n{cause}")
-                self._start_agent(fleet, node)
+                    raise TuneError(f"The agent on {node} keeps dying. Its last output:\n{cause}")
+                self._start_agent(agents, node)
 
-    def _lose(self, node: str, why: str) -> None:
-        self._agents.pop(node, None)
-        self._reservations.lose(node)
-        if self._fleet:
-            self._fleet.lose(node, why)
+    def _mark_lost(self, node: str, why: str) -> None:
+        self._agent_tasks.pop(node, None)
+        self._reservations.mark_lost(node)
+        if self._agents:
+            self._agents.mark_lost(node, why)
 
 
 def _grant(node: str, resources: Mapping[str, float]) -> Grant:
@@ -205,10 +212,10 @@ def _grant(node: str, resources: Mapping[str, float]) -> Grant:
 
 
 def _run_agent(boot: bytes) -> str:
-    """A Ray task. The agent is a process of its own, in the task's runtime environment."""
+    """The Ray task that runs an agent as a subprocess. Returns the end of its error output."""
     from tuneyard.system import processes
 
-    # Trials connect as jobs of their own, which they could not do as part of this worker's.
+    # Each trial connects to Ray as a new job, which it cannot do with this worker's job id set.
     environment = {k: v for k, v in os.environ.items() if k not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""The versions of Ray that are supported. We lean on parts that Ray may change in any release."""
+"""Checks the version of Ray. The engine uses private parts of Ray, which any release may change."""
 
 import importlib.metadata
 

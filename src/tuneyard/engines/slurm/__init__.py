@@ -1,1 +1,1 @@
-"""Slurm as an engine: agents are submitted as jobs, and many trials pack inside each."""
+"""Runs trials on a Slurm cluster. Each job runs one agent, which runs many trials."""

@@ -1,4 +1,4 @@
-"""Slurm's own commands. Users' values go in as arguments, and never through a shell."""
+"""Calls sbatch, squeue and scancel. Users' values go in as arguments, never through a shell."""
 
 import math
 import os
@@ -14,22 +14,25 @@ from tuneyard.engines.slurm.settings import Slurm
 
 SENTINEL = ["srun", "--ntasks=1", "--overlap", "--quiet", "--export=ALL"]
 SENTINEL += ["/bin/sh", "-c", "echo; exec /bin/sleep infinity"]
-"""A preemption or a time limit first signals a job's steps, and spares its batch script.
+"""A job step that does nothing, and whose death warns the agent that the job is about to end.
 
-So the agent and the trials run in the script, and this step is there to die in their place.
+On a preemption or a time limit, Slurm first signals a job's steps but not its batch script. The
+agent and the trials run in the batch script, so they get the grace time to save checkpoints.
 """
 
 _TIMEOUT = 120.0
-_PASSING = re.compile(
+_TRANSIENT_ERRORS = re.compile(
     r"Unable to contact|timed out|temporarily|Connection refused|Zero Bytes", re.IGNORECASE
 )
 
 
 class UnreachableError(TuneError):
-    """The controller did not answer, and may yet."""
+    """Slurm's controller did not answer. The same command may work later."""
 
 
-class Listed(NamedTuple):
+class QueueRow(NamedTuple):
+    """One job as squeue lists it."""
+
     id: str
     state: str
     qos: str
@@ -60,13 +63,13 @@ def options(settings: Slurm, scavenger: bool, name: str, folder: str) -> list[st
         "gres": settings.gpus and f"gpu:{kind}{settings.gpus}",
         "mem": settings.bytes and f"{math.ceil(settings.bytes / 2**20)}M",
         "time": limit and math.ceil(limit / 60),
-        # With a limit of our own we watch the clock, since Slurm may signal a minute early.
+        # If we know the limit we keep time ourselves, since Slurm may signal a minute early.
         "signal": None if limit else "USR1@300",
         "partition": settings.partition,
         "account": settings.account,
         "qos": settings.scavenger_qos if scavenger else settings.qos,
     }
-    # A requeued job would wait two minutes, and would bring a cancelled one back.
+    # We submit replacements ourselves, because Slurm holds a requeued job for two minutes.
     ours = ["--parsable", "--no-requeue", *(f"--{key}={v}" for key, v in values.items() if v)]
     return [*ours, *settings.sbatch_options]
 
@@ -75,8 +78,8 @@ def submit(arguments: Sequence[str], script: str) -> str:
     return _run(["sbatch", *arguments], script).split()[-1].partition(";")[0]
 
 
-def list_own() -> list[Listed]:
-    """This user's jobs, the lately ended too."""
+def list_own() -> list[QueueRow]:
+    """This user's jobs, including those that ended recently."""
     command = [
         "squeue",
         "--noheader",
@@ -85,7 +88,7 @@ def list_own() -> list[Listed]:
         "--format=%i|%T|%q|%r|%j",
     ]
     rows = (line.split("|", 4) for line in _run(command).splitlines())
-    return [Listed(*row) for row in rows if len(row) == 5]
+    return [QueueRow(*row) for row in rows if len(row) == 5]
 
 
 def cancel(*which: str) -> None:
@@ -93,7 +96,7 @@ def cancel(*which: str) -> None:
 
 
 def _run(command: list[str], given: str = "") -> str:
-    # What an allocation around the driver has set would be taken for this job's own options.
+    # If the driver itself runs in a job, Slurm would read that job's variables as options.
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -118,6 +121,6 @@ def _run(command: list[str], given: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise UnreachableError(f"{command[0]} gave no answer in {_TIMEOUT:g} s.") from None
     if done.returncode:
-        kind = UnreachableError if _PASSING.search(done.stderr) else TuneError
+        kind = UnreachableError if _TRANSIENT_ERRORS.search(done.stderr) else TuneError
         raise kind(f"Slurm refuses `{shlex.join(command)}`:\n{done.stderr.strip()}")
     return done.stdout

@@ -1,4 +1,4 @@
-"""Each job that we may have is a node, which is withheld until the job's agent says hello."""
+"""The engine for a Slurm cluster."""
 
 import hashlib
 import os
@@ -24,28 +24,37 @@ from tuneyard.engines.slurm.settings import Slurm
 from tuneyard.trial.program import Program
 
 _TICK = 0.05
-_IDLE = 2.0
-_SLOW = 15.0
+_RELEASE_AFTER = 2.0
+_OVERFLOW_AFTER = 15.0
 """Seconds that a normal job may pend before its work is offered to scavenger jobs as well."""
-_WORTH_TELLING = 30.0
-_RETRY = 5.0
-_MAX_FALSE_STARTS = 3
+_WARN_AFTER = 30.0
+_RESUBMIT_DELAY = 5.0
+_MAX_FAILED_STARTS = 3
 
 
 @dataclass(eq=False)
 class _Slot:
+    """Room for one of the `max_jobs` or `max_scavenger_jobs` jobs. The core sees it as a node."""
+
     grant: Grant
     job: Job | None = None
-    up_since: float | None = None
+    connected_at: float | None = None
     unwanted_since: float | None = None
-    leaving: str = ""
-    dismissed: bool = False
-    retired: str = ""
-    resting_until: float = 0.0
-    told: Withheld | None = None
+    recall_reason: str | None = None
+    """Why its trials must leave, once they must."""
+    told_to_quit: bool = False
+    disabled_reason: str | None = None
+    """Why no more jobs are submitted for it, if none are."""
+    resubmit_at: float = 0.0
+    last_withheld: Withheld | None = None
 
 
 class SlurmEngine(Engine):
+    """Submits a job when trials need a slot, and ends the job when it is idle or out of time.
+
+    A slot is withheld from the core until its job's agent has connected.
+    """
+
     elastic = is_remote = True
 
     def __init__(self, settings: Slurm, preload: bool, wait_for_memory: bool) -> None:
@@ -54,7 +63,7 @@ class SlurmEngine(Engine):
             {MEMORY: settings.bytes} if settings.bytes else {}
         )
         cards = {str(card): WHOLE for card in range(settings.gpus)}
-        # Safe ones first, since the ledger takes the first node that fits.
+        # Normal jobs come before scavenger jobs, since the core takes the first node that fits.
         grants = [Grant(f"job {n + 1}", amounts, cards) for n in range(settings.max_jobs)]
         grants += (
             Grant(f"scavenger job {n + 1}", amounts, cards, revocable=True)
@@ -62,8 +71,8 @@ class SlurmEngine(Engine):
         )
         self._slots = {grant.node: _Slot(grant) for grant in grants}
         self._open = False
-        self._false_starts = 0
-        self._news: list[FromEngine] = []
+        self._failed_starts = 0
+        self._events: list[FromEngine] = []
 
     def grants(self) -> list[Grant]:
         return [slot.grant for slot in self._slots.values()]
@@ -78,24 +87,24 @@ class SlurmEngine(Engine):
             stale.unlink()
         self._name = f"tuneyard-{hashlib.sha256(bytes(experiment.resolve())).hexdigest()[:10]}"
         host = self._settings.driver_host or socket.gethostname()
-        self._fleet = RemoteAgents(
+        self._agents = RemoteAgents(
             host, program, *self._options, bind=self._settings.driver_host or ""
         )
         self._queue, self._open = Queue(self._name), True
 
     def send(self, message: ToAgent) -> None:
         if self._open:
-            self._fleet.send(message)
+            self._agents.send(message)
 
     def poll(self, timeout: float) -> list[FromEngine]:
-        heard = self._fleet.poll(min(timeout, _TICK))
-        self._queue.follow()
+        received = self._agents.poll(min(timeout, _TICK))
+        self._queue.poll()
         for slot in self._slots.values():
             if slot.job:
-                self._follow(slot, slot.job)
-        news, self._news = self._news, []
-        # A recall comes first, so that the exits which it has caused are not taken for failures.
-        return [*self._changes(), *heard, *news]
+                self._check_job(slot, slot.job)
+        events, self._events = self._events, []
+        # Recalls come first, so that the exits they caused are not counted as failures.
+        return [*self._capacity_changes(), *received, *events]
 
     def balance(self, demand: CapacityDemand) -> list[Capacity]:
         now, changes = time.monotonic(), []
@@ -103,38 +112,38 @@ class SlurmEngine(Engine):
         spare = {share.node: share for share in demand.spare}
         for node, slot in self._slots.items():
             if slot.job is None:
-                if node in wanted and now >= slot.resting_until and not slot.retired:
+                if node in wanted and now >= slot.resubmit_at and not slot.disabled_reason:
                     self._submit(slot)
                 continue
-            if slot.up_since:
+            if slot.connected_at:
                 unwanted = spare[node].covers(
                     replace(slot.grant, amounts={CPU: slot.grant.amounts[CPU]})
                 )
             else:
-                unwanted = node not in wanted and not (self._is_slow(slot) and wanted)
+                unwanted = node not in wanted and not (self._has_pended_long(slot) and wanted)
             slot.unwanted_since = (slot.unwanted_since or now) if unwanted else None
-            if slot.unwanted_since and now - slot.unwanted_since > _IDLE:
-                remote = self._fleet.remotes.get(node)
-                if not slot.up_since:
+            if slot.unwanted_since and now - slot.unwanted_since > _RELEASE_AFTER:
+                agent = self._agents.by_node.get(node)
+                if not slot.connected_at:
                     self._queue.cancel(slot.job)
-                elif remote and remote.attempts:
+                elif agent and agent.attempts:
                     changes.append(Capacity(Idle(node)))
                 else:
-                    slot.leaving = slot.leaving or "it is idle"
-        return [*changes, *self._changes()]
+                    slot.recall_reason = slot.recall_reason or "it is idle"
+        return [*changes, *self._capacity_changes()]
 
     def close(self) -> None:
         if self._open:
             self._open = False
             try:
-                self._fleet.close()
+                self._agents.close()
             finally:
                 self._queue.close()
                 for boot in self._folder.glob(".boot-*"):
                     boot.unlink()
 
     def _submit(self, slot: _Slot) -> None:
-        boot = self._fleet.enlist(slot.grant.node, self._settings.gpus)
+        boot = self._agents.register(slot.grant.node, self._settings.gpus)
         path = self._boot_file(slot)
         path.unlink(missing_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -144,62 +153,67 @@ class SlurmEngine(Engine):
         )
         slot.job = self._queue.submit(options, commands.batch_script(self._settings, str(path)))
 
-    def _follow(self, slot: _Slot, job: Job) -> None:
+    def _check_job(self, slot: _Slot, job: Job) -> None:
         node, now, limit = slot.grant.node, time.monotonic(), self._settings.seconds
-        remote = self._fleet.remotes.get(node)
+        agent = self._agents.by_node.get(node)
         if job.state in ENDED or job.state == "UNSENT":
-            self._ended(slot, job)
-        elif job.hopeless:
+            self._handle_job_end(slot, job)
+        elif job.never_starts_reason:
             self._queue.cancel(job)
             kind = "scavenger" if slot.grant.revocable else "normal"
-            reason = f"A {kind} job would pend for ever. Slurm's reason is {job.hopeless}."
+            reason = (
+                f"A {kind} job would pend for ever. Slurm's reason is {job.never_starts_reason}."
+            )
             for other in self._slots.values():
                 if other.grant.revocable == slot.grant.revocable:
-                    self._retire(other, reason)
-        elif remote is None:
-            if not slot.leaving:
-                slot.leaving = f"job {job.id} has lost its agent"
+                    self._disable(other, reason)
+        elif agent is None:
+            if not slot.recall_reason:
+                slot.recall_reason = f"job {job.id} has lost its agent"
                 self._queue.cancel(job)
-        elif remote.cards is None:
-            if job.state == "PENDING" and job.reason and now - job.submitted > _WORTH_TELLING:
-                self._news.append(
+        elif agent.cards is None:
+            if job.state == "PENDING" and job.reason and now - job.submitted > _WARN_AFTER:
+                self._events.append(
                     AgentWarning(f"A job is pending. Slurm's reason is {job.reason}.")
                 )
         else:
-            if slot.up_since is None:
-                slot.up_since, slot.unwanted_since, self._false_starts = now, None, 0
+            if slot.connected_at is None:
+                slot.connected_at, slot.unwanted_since, self._failed_starts = now, None, 0
                 self._boot_file(slot).unlink(missing_ok=True)
-            if remote.warning:
-                slot.leaving = slot.leaving or f"Slurm is ending job {job.id}"
+            if agent.warning:
+                slot.recall_reason = slot.recall_reason or f"Slurm is ending job {job.id}"
             elif limit and self._time_left(slot) <= 0:
-                slot.leaving = slot.leaving or f"job {job.id} nears its time limit"
-            elif self._is_too_late(slot) and not remote.attempts:
-                slot.leaving = "too little time is left"
-            # Only once the core has heard, or it could start something there in between.
+                slot.recall_reason = slot.recall_reason or f"job {job.id} nears its time limit"
+            elif self._too_late_for_new_trials(slot) and not agent.attempts:
+                slot.recall_reason = "too little time is left"
+            # End the job only once the core knows of the recall, or it might start a trial there.
             if (
-                slot.leaving
-                and not (remote.attempts or slot.dismissed)
-                and slot.told
-                and slot.told.recall
+                slot.recall_reason
+                and not (agent.attempts or slot.told_to_quit)
+                and slot.last_withheld
+                and slot.last_withheld.recall
             ):
-                slot.dismissed = True
-                self._fleet.dismiss(node)
-                self._queue.look_soon()
+                slot.told_to_quit = True
+                self._agents.shut_down(node)
+                self._queue.poll_soon()
 
-    def _ended(self, slot: _Slot, job: Job) -> None:
-        node, started = slot.grant.node, slot.up_since is not None
-        # A trial that takes its whole job down would otherwise do so for ever.
+    def _handle_job_end(self, slot: _Slot, job: Job) -> None:
+        """End the job's attempts and empty its slot, so that another job can be submitted."""
+        node, started = slot.grant.node, slot.connected_at is not None
+        # Count it as the trials' failure, or one that crashes its job would be retried for ever.
         outcome = Outcome.DIED if job.state in ("FAILED", "OUT_OF_MEMORY") else Outcome.LOST
-        self._fleet.lose(node, f"Job {job.id} has ended as {job.state}.", outcome)
+        self._agents.mark_lost(node, f"Job {job.id} has ended as {job.state}.", outcome)
         self._boot_file(slot).unlink(missing_ok=True)
-        self._slots[node] = slot = _Slot(slot.grant, retired=slot.retired, told=slot.told)
+        self._slots[node] = slot = _Slot(
+            slot.grant, disabled_reason=slot.disabled_reason, last_withheld=slot.last_withheld
+        )
         if job.state == "UNSENT":
-            slot.resting_until = time.monotonic() + _RETRY
+            slot.resubmit_at = time.monotonic() + _RESUBMIT_DELAY
         elif job.state == "CANCELLED" and not job.cancelled_by_us:
-            self._retire(slot, f"Job {job.id} was cancelled, and is not replaced.")
+            self._disable(slot, f"Job {job.id} was cancelled, and is not replaced.")
         elif not (started or job.cancelled_by_us or job.state == "PREEMPTED"):
-            self._false_starts += 1
-            if self._false_starts >= _MAX_FALSE_STARTS:
+            self._failed_starts += 1
+            if self._failed_starts >= _MAX_FAILED_STARTS:
                 log = self._folder / f"{job.id}.log"
                 output = (
                     logs.tail(str(log), 2000).decode(errors="replace")
@@ -209,41 +223,50 @@ class SlurmEngine(Engine):
                     f"The agent does not start. Job {job.id} was {job.state}. {log} ends:\n{output}"
                 )
 
-    def _retire(self, slot: _Slot, reason: str) -> None:
-        slot.retired = reason
-        if all(other.retired for other in self._slots.values()):
+    def _disable(self, slot: _Slot, reason: str) -> None:
+        """Submit no more jobs for this slot. Raises if no slot is left."""
+        slot.disabled_reason = reason
+        if all(other.disabled_reason for other in self._slots.values()):
             raise TuneError(f"{reason} No other job can run. Go on later with Tuner.restore().")
-        self._news.append(AgentWarning(reason))
+        self._events.append(AgentWarning(reason))
 
-    def _changes(self) -> list[Capacity]:
+    def _capacity_changes(self) -> list[Capacity]:
         changes = []
         for node, slot in self._slots.items():
-            if slot.leaving:
-                now = Withheld(slot.grant, Recall(slot.leaving, whole_node=True))
-            elif slot.retired and not slot.up_since:
-                now = Withheld(slot.grant, Recall(slot.retired, whole_node=True, overdue=True))
-            elif slot.up_since and not self._is_too_late(slot):
+            if slot.recall_reason:
+                now = Withheld(slot.grant, Recall(slot.recall_reason, whole_node=True))
+            elif slot.disabled_reason and not slot.connected_at:
+                now = Withheld(
+                    slot.grant, Recall(slot.disabled_reason, whole_node=True, overdue=True)
+                )
+            elif slot.connected_at and not self._too_late_for_new_trials(slot):
                 now = Withheld(Share(node))
             else:
-                now = Withheld(slot.grant, late=bool(slot.up_since) or self._is_slow(slot))
-            if now != slot.told:
-                slot.told = now
+                now = Withheld(
+                    slot.grant, late=bool(slot.connected_at) or self._has_pended_long(slot)
+                )
+            if now != slot.last_withheld:
+                slot.last_withheld = now
                 changes.append(Capacity(now))
         return changes
 
-    def _is_slow(self, slot: _Slot) -> bool:
+    def _has_pended_long(self, slot: _Slot) -> bool:
+        """Whether a normal job has pended so long that scavenger jobs should be tried too."""
         can_overflow = self._settings.max_scavenger_jobs and not slot.grant.revocable
-        return bool(can_overflow and slot.job and time.monotonic() - slot.job.submitted > _SLOW)
+        return bool(
+            can_overflow and slot.job and time.monotonic() - slot.job.submitted > _OVERFLOW_AFTER
+        )
 
     def _time_left(self, slot: _Slot) -> float:
+        """Seconds until the job's trials must start to leave."""
         limit = self._settings.seconds or 0.0
-        return (slot.up_since or 0) + limit - commands.warning_time(limit) - time.monotonic()
+        return (slot.connected_at or 0) + limit - commands.warning_time(limit) - time.monotonic()
 
-    def _is_too_late(self, slot: _Slot) -> bool:
-        """Whether a new trial would not get to a checkpoint, though in a new job it would."""
-        limit, stretch = self._settings.seconds, max(self._fleet.stretches, default=0.0)
+    def _too_late_for_new_trials(self, slot: _Slot) -> bool:
+        """Whether a new trial could reach a checkpoint in a fresh job, but not in this one."""
+        limit, needed = self._settings.seconds, max(self._agents.times_to_checkpoint, default=0.0)
         return bool(
-            limit and self._time_left(slot) < stretch < 0.9 * (limit - commands.warning_time(limit))
+            limit and self._time_left(slot) < needed < 0.9 * (limit - commands.warning_time(limit))
         )
 
     def _boot_file(self, slot: _Slot) -> Path:

@@ -1,4 +1,4 @@
-"""What jobs to ask Slurm for."""
+"""`tuneyard.Slurm`, and reading it from tuneyard.toml."""
 
 import re
 from collections.abc import Sequence
@@ -11,17 +11,18 @@ from tuneyard.common.user_files import InputError, parse_seconds, read_toml
 MAX_JOBS = 1000
 FILE_NAME = "tuneyard.toml"
 
-_OURS = re.compile(
+_RESERVED_OPTIONS = re.compile(
     r"--(job-name|output|error|chdir|array|wrap|requeue|signal|nodes|wait)\b|-[JoeDaNW]"
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slurm:
-    """Each job has `cpus`, `gpus` and `memory` on one node.
+    """The jobs to ask Slurm for. Each has `cpus`, `gpus` and `memory` on one node.
 
-    Up to `max_jobs` go to `qos`, and up to `max_scavenger_jobs` more to `scavenger_qos`. `setup`
-    holds shell lines that run before the agent, and `sbatch_options` any further options.
+    Up to `max_jobs` are submitted to `qos`, and up to `max_scavenger_jobs` more to the preemptible
+    `scavenger_qos`. `setup` holds shell lines that run at the start of each job, and
+    `sbatch_options` any further options for sbatch.
     """
 
     partition: str | None = None
@@ -57,7 +58,7 @@ class Slurm:
         if self.gpu_type and not self.gpus:
             raise ValueError("gpu_type needs gpus.")
         for option in self.sbatch_options:
-            if _OURS.match(option) or not option.startswith("-"):
+            if _RESERVED_OPTIONS.match(option) or not option.startswith("-"):
                 raise ValueError(
                     f'sbatch_options cannot hold {option!r}. Write each as "--name=value", '
                     "and leave the job's name, files, signals and nodes to tuneyard."
@@ -69,6 +70,7 @@ class Slurm:
 
     @property
     def seconds(self) -> float | None:
+        """The time limit in seconds, if there is one."""
         if self.time_limit is None:
             return None
         text = str(self.time_limit)
@@ -81,6 +83,7 @@ class Slurm:
 
     @property
     def bytes(self) -> int:
+        """The memory in bytes, or 0 if it is left to Slurm."""
         return 0 if self.memory is None else parse_size("memory", self.memory)
 
 
