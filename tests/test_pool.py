@@ -142,8 +142,8 @@ def test_experiments_of_one_team_come_to_share_evenly(pool, script, tmp_path):
 def test_bad_clients_harm_no_other(pool):
     pool.start()
     join = protocol.encode(protocol.Join("key", "name", "a"))
-    greedy = protocol.Position(0, {}, [Need((), (Request({"CPU": -5}),))])
-    flood = protocol.encode(protocol.Position(0, {}, [])) * 4000
+    greedy = protocol.ClientState(0, {}, [Need((), (Request({"CPU": -5}),))])
+    flood = protocol.encode(protocol.ClientState(0, {}, [])) * 4000
     with contextlib.ExitStack() as stack:
         for junk in (
             b"\xff\n",
@@ -209,17 +209,17 @@ def test_a_card_is_not_granted_again_while_a_process_of_its_holder_is_on_it(pool
         books.join(os.getuid(), os.getpid(), protocol.Join(team, "", team)) for team in "ab"
     )
     both = [Need((), (Request(gpus=(1000, 1000)),))]
-    books.take(first, protocol.Position(0, {}, both))
-    books.settle({first, second})
+    books.update_client(first, protocol.ClientState(0, {}, both))
+    books.schedule({first, second})
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stray:
         fake_gpu.hold(stray.pid, cards[0], fake_gpu.GB)
-        books.take(first, protocol.Position(first.newest, {}, []))
-        books.take(second, protocol.Position(0, {}, both))
-        books.settle({first, second})
-        assert not second.member.pieces
+        books.update_client(first, protocol.ClientState(first.newest_allocation, {}, []))
+        books.update_client(second, protocol.ClientState(0, {}, both))
+        books.schedule({first, second})
+        assert not second.member.allocations
         assert f"has left processes [{stray.pid}]" in books.status().troubles[0]
-    books.settle({first, second})
-    assert second.member.pieces
+    books.schedule({first, second})
+    assert second.member.allocations
 
 
 @pytest.mark.parametrize(
