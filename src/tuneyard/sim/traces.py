@@ -64,6 +64,8 @@ class Trace(NamedTuple):
 def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -> Trace:
     """Read a trace. `named` maps a role such as "team" to its column; the rest are guessed."""
     lines = read_text(path, MAX_BYTES).split("\n")
+    if not any(map(str.strip, lines)):
+        raise InputError(f"{path} is empty. It needs a header line, and a line for each job.")
     start, delimiter, header = _find_header(path, lines, named)
     reader = _RowReader(header, _columns(header, named), delimiter, date_format)
     quoting: Any = (
@@ -91,11 +93,7 @@ def read(path: Path, named: Mapping[str, str], date_format: str | None = None) -
     if not jobs:
         raise InputError(f"{path} has no job that ran on a GPU.")
     first, last = min(jobs).submit, max(jobs).submit
-    if (
-        not date_format
-        and first % 1
-        and _SPREADSHEET_DAYS[0] < first <= last < _SPREADSHEET_DAYS[1]
-    ):
+    if not date_format and _SPREADSHEET_DAYS[0] < first <= last < _SPREADSHEET_DAYS[1]:
         raise InputError(
             f"{path}: times such as {first:g} could be seconds, or a spreadsheet's days. Say which "
             "with --date-format seconds or --date-format days."
@@ -187,7 +185,8 @@ class _RowReader:
             raise ValueError(f"it has {len(cells)} cells under {len(self._header)} columns")
         cells = cells + [""] * (len(self._header) - len(cells))
         if (submit := self._get(cells, "submit", self._timestamp)) is None:
-            raise ValueError(f"{self._header[self._columns['submit']]} is empty")
+            column = self._header[self._columns["submit"]]
+            raise ValueError(f"{column} has no value. Fill it in, or delete the line")
         if (duration := self._get(cells, "duration", self._seconds)) is None:
             start, end = (self._get(cells, role, self._timestamp) for role in ("start", "end"))
             duration = None if start is None or end is None else end - start
@@ -235,9 +234,11 @@ class _RowReader:
         return next((n for kind, n in counts if not kind), sum(n for _, n in counts))
 
     def _timestamp(self, text: str) -> float:
+        if self._date_format in _UNITS:
+            return self._number(text) * _UNITS[self._date_format]
+        if not self._date_format and re.fullmatch(r"\d+[.,]\d+", text):
+            return self._number(text)  # If this is ambiguous, advice about dates would mislead.
         try:
-            if self._date_format in _UNITS:
-                return self._number(text) * _UNITS[self._date_format]
             if self._date_format:
                 moment = datetime.datetime.strptime(text, self._date_format)
             elif re.match(r"\d{4}[-/]\d", text):
