@@ -1,6 +1,9 @@
-"""BOHB pauses many trials. Here they hold no memory, and their checkpoints at most 26 MB.
+"""Keep the memory and the disk space of a BOHB sweep within budgets.
 
-python examples/bounded_bohb.py [STORAGE_PATH]
+    python examples/bounded_bohb.py [STORAGE_PATH]
+
+BOHB pauses many trials at once. Here the paused trials use no memory, and all the checkpoints
+together stay under 26 MB, although 36 trials each save 2 MB at a time.
 """
 
 import sys
@@ -13,7 +16,7 @@ from tuneyard.tune.search.bohb import TuneBOHB
 
 class Model(tune.Trainable):
     def setup(self, config):
-        self.weights = bytes(2_000_000)
+        self.weights = bytes(2_000_000)  # Stands in for a real model.
 
     def step(self):
         return {"loss": (self.config["x"] - 0.3) ** 2 + 1 / (1 + self.iteration)}
@@ -37,7 +40,8 @@ results = tune.Tuner(
     ),
     run_config=tune.RunConfig(
         storage_path=sys.argv[1] if sys.argv[1:] else None,
-        paused_memory=0,
+        paused_memory=0,  # A paused trial saves a checkpoint, and its process exits.
+        # Checkpoints that are no longer needed are deleted to stay under this size.
         checkpoint_config=tune.CheckpointConfig(max_total_size="26MB"),
     ),
 ).fit()

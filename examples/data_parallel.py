@@ -1,8 +1,9 @@
-"""Each trial trains with two data-parallel PyTorch workers, and ASHA stops the poor ones.
+"""Train each trial on two data-parallel PyTorch workers, while ASHA stops the bad trials early.
 
     python examples/data_parallel.py [STORAGE_PATH]
 
-It needs two CPUs, and no cap on concurrent trials: they take turns by themselves.
+Two CPUs are enough. There is no need to set max_concurrent_trials: when there is room for only one
+trial's workers, the other trials wait their turn.
 """
 
 import sys
@@ -19,9 +20,10 @@ from tuneyard.tune.schedulers import ASHAScheduler
 
 
 def work(config):
+    """Runs in each worker. tuneyard has already set RANK, WORLD_SIZE and the master's address."""
     dist.init_process_group("gloo")
     rank = dist.get_rank()
-    torch.manual_seed(rank)  # Each rank has its own part of the data.
+    torch.manual_seed(rank)  # So that each rank generates different training data.
     inputs = torch.rand(256, 2) * 4 - 2
     targets = inputs[:, :1] * inputs[:, 1:]
     model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1))
@@ -41,7 +43,7 @@ def work(config):
         total = loss.detach()
         dist.all_reduce(total)
         metrics = {"loss": total / dist.get_world_size()}
-        if rank != 0:
+        if rank != 0:  # Every rank must report each step, but only rank 0 needs to save.
             tune.report(metrics)
             continue
         with tempfile.TemporaryDirectory() as folder:
@@ -51,6 +53,7 @@ def work(config):
 
 
 def train(config):
+    """The trial itself only starts the workers, and waits for them."""
     tuneyard.run_workers(work, num_workers=2, resources={"cpu": 1}, args=(config,))
 
 

@@ -1,8 +1,10 @@
-"""One team borrows another's idle GPU. The owner takes it back, and the borrower loses no work.
+"""Lend an idle GPU to another team, and take it back without losing that team's work.
 
     python examples/lending.py
 
-It starts a pool of its own, whose two GPUs are only declared.
+This starts a pool with two teams and two GPUs. The GPUs are only declared, so it runs on any
+machine. The vision team's job uses both. When the speech team asks for its own GPU, that job is
+frozen, and it continues once the speech team's job has ended.
 """
 
 import getpass
@@ -34,6 +36,7 @@ echo "vision goes on where it was"
 
 
 def job(folder, team, gpus, script, **options):
+    """Start a shell script with `tuneyard job`, as a member of the given team."""
     environment = os.environ | {"TUNEYARD_POOL": f"{folder}/pool.sock", "TUNEYARD_TEAM": team}
     command = [*TUNEYARD, "job", f"--gpus={gpus}", "--storage-path=.", "--", "sh", "-c", script]
     return subprocess.Popen(command, cwd=folder, env=environment, text=True, **options)
@@ -44,7 +47,7 @@ with tempfile.TemporaryDirectory() as folder:
     serve = [*TUNEYARD, "pool", "serve", f"{folder}/pool.toml"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE) as daemon:
         try:
-            daemon.stdout.readline()
+            daemon.stdout.readline()  # The daemon prints a line when it is ready.
             borrower = job(folder, "vision", 2, TRAINING, stdout=subprocess.PIPE)
             print(borrower.stdout.readline(), end="", flush=True)
             job(folder, "speech", 1, "echo speech has its GPU; touch done").wait()

@@ -1,6 +1,9 @@
-"""A PyTorch sweep with ASHA and checkpoints. Run it again after Ctrl-C and it goes on.
+"""Tune a PyTorch classifier with ASHA, saving a checkpoint after each epoch.
 
-Usage: python examples/pytorch_sweep.py [STORAGE_PATH]
+    python examples/pytorch_sweep.py [STORAGE_PATH]
+
+If you stop it with Ctrl-C and run it again, it continues from the checkpoints. On a machine with a
+GPU, up to four trials share it.
 """
 
 import sys
@@ -17,7 +20,7 @@ EPOCHS = 27
 
 
 def spirals(count, seed):
-    """Two interlocking spirals, which no straight line can part."""
+    """Points on two interlocking spirals, which a linear model cannot tell apart."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % 2
     radius = 0.1 + 0.9 * torch.rand(count, generator=generator)
@@ -35,7 +38,7 @@ def train(config):
     optimizer = torch.optim.Adam(model.parameters(), lr=config["lr"])
 
     first_epoch = 0
-    if checkpoint := tune.get_checkpoint():
+    if checkpoint := tune.get_checkpoint():  # None unless the trial is being resumed.
         with checkpoint.as_directory() as folder:
             state = torch.load(Path(folder, "state.pt"))
         model.load_state_dict(state["model"])

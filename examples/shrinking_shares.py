@@ -1,9 +1,10 @@
-"""Trials start at 0.4 of a GPU and shrink to 0.2 after their first step, without a restart.
+"""Shrink each trial from 0.4 of a GPU to 0.2 after its first step, without restarting it.
 
     python examples/shrinking_shares.py [STORAGE_PATH]
 
-The GPU is only declared and the training is make-believe, so this runs on any machine. To have
-tuneyard measure and shrink for you, ask for {"gpu": "auto"} and drop the allocation function.
+More trials then fit on the GPU at once. The GPU is only declared and the training is simulated, so
+this runs on any machine. To have tuneyard measure the trials and resize them for you, ask for
+{"gpu": "auto"} and leave out the ResourceChangingScheduler.
 """
 
 import math
@@ -34,11 +35,14 @@ def train(config):
 
 
 def halve(tune_controller, trial, result, scheduler):
+    """Called after each result. Returns the resources that the trial should have from now on."""
     first = scheduler._base_trial_resources.required_resources
     return tune.PlacementGroupFactory([{"GPU": first["GPU"] / 2}])
 
 
-class Census(tune.Callback):
+class ConcurrencyCounter(tune.Callback):
+    """Records the largest number of trials that ran at once."""
+
     most = 0
 
     def on_step_end(self, iteration, trials, **info):
@@ -46,7 +50,7 @@ class Census(tune.Callback):
 
 
 tuneyard.init(num_gpus=1)
-census = Census()
+counter = ConcurrencyCounter()
 results = tune.Tuner(
     tune.with_resources(train, {"gpu": 0.4}),
     param_space={"lr": tune.loguniform(1e-4, 1)},
@@ -59,7 +63,7 @@ results = tune.Tuner(
     ),
     run_config=tune.RunConfig(
         storage_path=sys.argv[1] if sys.argv[1:] else None,
-        callbacks=[census],
+        callbacks=[counter],
         failure_config=tune.FailureConfig(max_failures=2),
         checkpoint_config=tune.CheckpointConfig(
             num_to_keep=1,
@@ -71,4 +75,4 @@ results = tune.Tuner(
 
 restarts = sum(result.metrics_dataframe["pid"].nunique() - 1 for result in results)
 shares = sorted({result.metrics["share"] for result in results})
-print(f"Final shares {shares}, {restarts} restarts, up to {census.most} trials at once.")
+print(f"Final shares {shares}, {restarts} restarts, up to {counter.most} trials at once.")
