@@ -92,6 +92,19 @@ class Tier(StrEnum):
     KILLED = "killed"
 
 
+class JobEnd(StrEnum):
+    """Why a Slurm job's node is recalled."""
+
+    PREEMPTED = "preempted"
+    """Or Slurm is ending it for another reason, and has sent the warning signal."""
+    TIME_LIMIT = "time_limit"
+    TOO_LITTLE_TIME = "too_little_time"
+    IDLE = "idle"
+    AGENT_LOST = "agent_lost"
+    CANCELLED = "cancelled"
+    NEVER_STARTS = "never_starts"
+
+
 class _Detailed(Struct, frozen=True, tag=True, omit_defaults=True):
     """A reason that carries details."""
 
@@ -156,6 +169,25 @@ class Killed(_Detailed, frozen=True):
 
     because: "Reason"
     lost_work: bool
+
+
+class PoolRecall(_Detailed, frozen=True):
+    """The pool wants capacity back. The words are its daemon's, which may be of another release."""
+
+    message: str
+
+
+class JobEnding(_Detailed, frozen=True):
+    """A Slurm job ends, or is to be ended."""
+
+    job: str
+    cause: JobEnd
+
+
+class NodeDraining(_Detailed, frozen=True):
+    """Ray is about to remove a node."""
+
+    node: str
 
 
 class Evicted(_Detailed, frozen=True):
@@ -271,6 +303,9 @@ Reason = (
     | GivesWay
     | BreaksDeadlock
     | Killed
+    | PoolRecall
+    | JobEnding
+    | NodeDraining
     | Evicted
     | Stopped
     | Failed

@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from tuneyard.core import reasons
-from tuneyard.core.reasons import EndReason, Purpose, Reason, Why
+from tuneyard.core.reasons import EndReason, JobEnd, Purpose, Reason, Why
 from tuneyard.core.resources import GPU, WHOLE, format_amount, format_bytes
 
 _WHY = {
@@ -49,6 +49,15 @@ _STOPPED = {
     EndReason.USER: "by the user",
     EndReason.ABANDONED: "its scheduler left it paused",
 }
+_JOB_ENDS = {
+    JobEnd.PREEMPTED: "Slurm is ending job {}",
+    JobEnd.TIME_LIMIT: "job {} nears its time limit",
+    JobEnd.TOO_LITTLE_TIME: "job {} has too little time left",
+    JobEnd.IDLE: "job {} is idle",
+    JobEnd.AGENT_LOST: "job {} has lost its agent",
+    JobEnd.CANCELLED: "job {} was cancelled",
+    JobEnd.NEVER_STARTS: "job {} would never start",
+}
 _AWAITED = {
     None: "to grow",
     Purpose.WORKERS: "for its workers",
@@ -85,6 +94,10 @@ def describe(reason: Reason | None) -> str:
         case reasons.Killed(because, lost_work):
             loss = ", losing its work since its checkpoint" * lost_work
             return f"killed{loss}: {describe(because)}"
+        case reasons.JobEnding(job, cause):
+            return _JOB_ENDS[cause].format(job)
+        case reasons.NodeDraining(node):
+            return f"Ray is draining {node}"
         case reasons.Evicted(tier, recall):
             return f"{tier}: {describe(recall)}"
         case reasons.Stopped(by):
@@ -112,7 +125,7 @@ def describe(reason: Reason | None) -> str:
             return f"takes over from {donor}{' with ' * bool(values)}{values}"
         case reasons.UserAsked(verb):
             return f"the user asked to {verb} it"
-        case reasons.Verbatim(text):
+        case reasons.PoolRecall(text) | reasons.Verbatim(text):
             return text
         case _:
             assert_never(reason)
