@@ -1,22 +1,41 @@
+import re
+from pathlib import Path
+
 import pytest
 
-from tuneyard.core.commands import Dismiss, Kill, Proceed, Save, Start
+from tuneyard.core.commands import (
+    Cancel,
+    Dismiss,
+    Kill,
+    Proceed,
+    Save,
+    ServiceFails,
+    ServiceRestarts,
+    Start,
+)
 from tuneyard.core.events import (
     CardLimited,
+    Claimed,
+    Cloned,
+    Delayed,
     Draining,
     Exited,
+    GraceExpired,
     Granted,
+    Measured,
     Paused,
     Recall,
     Reported,
     Resumed,
+    Returned,
+    ServiceExited,
     Stopped,
     Submitted,
     Withheld,
 )
-from tuneyard.core.lifecycle import Outcome
+from tuneyard.core.lifecycle import TRANSITIONS, Exiting, Footprint, Outcome, Parked, Phase
 from tuneyard.core.machine import Core
-from tuneyard.core.reasons import Verbatim
+from tuneyard.core.reasons import Purpose, Verbatim, Why
 from tuneyard.core.records import Report
 from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
@@ -174,3 +193,77 @@ def test_a_preempted_trial_that_never_saved_goes_on_only_on_a_safe_node():
     assert started(core) == []
     core.handle(Exited(0, 1, Outcome.RETURNED))
     assert started(core) == [1]
+
+
+def test_each_node_parks_no_more_than_a_tenth_of_its_own_memory_by_default():
+    core = Core(Rules())
+    core.handle(Granted(Grant("small", {"CPU": 2000, "memory": 400})))
+    core.handle(Granted(Grant("large", {"memory": 100_000})))
+    submit(core, cpus(1), cpus(1))
+    started(core)
+    for trial in (0, 1):
+        tell(core, Reported(trial, 1, SAVED), Paused(trial))
+        tell(core, Measured(trial, 1, Footprint(30)))
+    assert [type(trial.state) for trial in core.trials.values()] == [Parked, Exiting]
+
+
+def test_a_trial_whose_trainable_has_returned_is_not_cloned():
+    core = machine()
+    submit(core, cpus(1))
+    started(core)
+    assert not any(isinstance(c, Dismiss) for c in tell(core, Returned(0, 1), Cloned(0)))
+    tell(core, Exited(0, 1, Outcome.RETURNED))
+    assert not core.trials
+
+
+def test_a_stopped_class_that_never_finishes_its_step_is_killed_after_the_grace_period():
+    core = machine(save_at_end=True)
+    submit(core, cpus(1))
+    started(core)
+    tell(core, Reported(0, 1, Report(can_save=True)))
+    assert not any(isinstance(c, Dismiss | Kill) for c in tell(core, Stopped(0)))
+    assert Kill(0, 1) in tell(core, GraceExpired(0))
+
+
+def test_running_out_of_an_auto_share_doubles_it_until_there_is_no_more():
+    core = machine(gpus=1)
+    submit(core, Request(gpus=(300,)))
+    shares = []
+    for attempt in (1, 2, 3):
+        shares += [c.share.gpus["0"] for c in core.decide() if isinstance(c, Start)]
+        last = core.handle(Exited(0, attempt, Outcome.RAISED, ran_out_of="GPU"))[-1]
+    assert (shares, last.phase) == ([300, 600, 1000], Phase.FAILED)
+
+
+def test_a_service_that_saves_is_restarted_until_it_dies_too_often():
+    core = machine()
+    tell(core, Claimed(1, Purpose.SERVICE, (cpus(1),)))
+    deaths = (
+        ServiceExited(1, time, Outcome.DIED, True, True) for time in (0, 1, 2, 70, 71, 72, 73)
+    )
+    assert [type(tell(core, death)[0]) for death in deaths] == [ServiceRestarts] * 6 + [
+        ServiceFails
+    ]
+    assert core.ledger.usage()["CPU"][0] == 0
+
+
+def test_a_start_that_slow_user_code_holds_up_is_cancelled_by_a_recall():
+    core = machine(cpus=1)
+    submit(core, cpus(1))
+    started(core)
+    core.handle(Withheld(Share("node", {"CPU": 1000}), Recall(RECALLED)))
+    core.decide_urgent()
+    assert Cancel(0, 1) in core.handle(Delayed(0, 1, started=False))
+    assert (core.owed(), core.trials[0].failures) == ([Share("node")], 0)
+
+
+def test_the_architecture_page_draws_the_table_of_transitions():
+    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text()
+    drawn = set(re.findall(r"^ +(\w+) --> (\w+)", page, re.MULTILINE))
+    assert drawn == {
+        (old.__name__, new.__name__) for old in TRANSITIONS for new in TRANSITIONS[old]
+    }
+
+
+def test_every_reason_has_words():
+    assert all(map(describe, Why))

@@ -6,12 +6,13 @@ import os
 import random
 import signal
 import subprocess
+from collections import Counter
 
 import psutil
 import pytest
 from clusters import POOL_FILE
 from fake_gpu import is_alive
-from support import history, notes, repeated_steps, wait_until
+from support import history, notes, repeated_steps, story, wait_until
 
 from tuneyard import tune
 
@@ -165,6 +166,7 @@ def test_the_drivers_end_leaves_no_process_and_a_restore_goes_on(program, folder
 SOAK = """
     import logging, random
     from tuneyard.tune.schedulers import TrialScheduler
+    from tuneyard.tune.search import Searcher
 
     class Fickle(TrialScheduler):
         rng = random.Random(int(sys.argv[1]))
@@ -175,14 +177,20 @@ SOAK = """
                 trial.update_resources({"cpu": cpus, "gpu": gpus})
             return self.PAUSE if self.rng.random() < 0.2 else self.CONTINUE
 
+    class UntilEnough(Searcher):
+        def suggest(self, trial_id):
+            is_enough = (HERE / "enough").exists() and int(trial_id[-5:]) >= int(sys.argv[2])
+            return self.FINISHED if is_enough else {}
+
     def train(config):
+        tune.get_trial_resources()  # Read only once, so another number of CPUs takes a restart.
         for step in range(load_state(default=0) + 1, 11):
             note(HERE / "pids", os.getpid())
             time.sleep(0.05)
             report_with_state({"step": step}, step)
             note(HERE / "acknowledged", tune.get_trial_id(), step, os.getpid())
 
-    tuning = tune.TuneConfig(scheduler=Fickle(), num_samples=int(sys.argv[2]))
+    tuning = tune.TuneConfig(scheduler=Fickle(), search_alg=UntilEnough(), num_samples=-1)
     running = config(failure_config=tune.FailureConfig(-1), paused_memory="25MB", verbose=0)
     logging.disable()
     trainable = tune.with_resources(train, {"cpu": 1, "gpu": 0.5})
@@ -201,10 +209,28 @@ def recall(request, engine, victim):
         victim.parent().kill()
 
 
+def faults_seen(folder, engine):
+    """How often each kind of trouble has really struck a trial, by the experiment's own history."""
+    events = story(folder)
+    errors = [path.read_text() for path in folder.glob("*/error.txt")]
+    is_recalled = engine in ("pool", "slurm")
+    return Counter(
+        kill=sum("SIGKILL" in error for error in errors),
+        pause=sum(kind == "paused" for _, kind, _ in events),
+        resize=sum(kind == "resized" for _, kind, _ in events),
+        restart=sum("its new share" in reason for *_, reason in events),
+        recall=sum(kind == "evicted" for _, kind, _ in events)
+        if is_recalled
+        else sum("template" in error for error in errors),
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(0 if "SOAK_TRIALS" in os.environ else 240)
 def test_soak_with_random_kills_pauses_resizes_and_recalls(request, program, folder, tmp_path):
     seed, count = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_TRIALS", 10))
     rng, engine, seen = random.Random(seed), request.node.callspec.params["program"], 0
+    faults = Counter()
     with program(SOAK).start(seed, count) as process:
         while process.poll() is None:
             goal = seen + rng.randint(3, 15)
@@ -218,9 +244,14 @@ def test_soak_with_random_kills_pauses_resizes_and_recalls(request, program, fol
                 victim = psutil.Process(int(pids[-1][0]))
                 if "tuneyard.agent" in " ".join(victim.parent().cmdline()):
                     recall(request, engine, victim) if rng.random() < 0.3 else victim.kill()
+            faults |= faults_seen(folder, engine)
+            if len(faults) == 5:  # Until then, the searcher adds trials.
+                (tmp_path / "enough").touch()
         assert process.returncode == 0, process.communicate()[0]
+    print(dict(faults))
+    assert faults.keys() == {"kill", "pause", "resize", "restart", "recall"}
     results = stored(folder)
-    assert [history(result, "step") for result in results] == [list(range(1, 11))] * count
-    assert results.num_terminated == count
+    assert results.num_terminated == len(results) >= count
+    assert all(history(result, "step") == list(range(1, 11)) for result in results)
     assert repeated_steps(tmp_path / "acknowledged") == 0
     wait_until(lambda: not any(is_alive(pid) for (pid,) in notes(tmp_path / "pids")))

@@ -24,7 +24,7 @@ import tuneyard
 from tuneyard import tune
 from tuneyard.core import stalls
 from tuneyard.tune.experiment import Trial
-from tuneyard.tune.schedulers import HyperBandScheduler, TrialScheduler
+from tuneyard.tune.schedulers import HyperBandScheduler, PopulationBasedTraining, TrialScheduler
 
 
 def living(controller):
@@ -244,3 +244,64 @@ def test_an_interrupt_wakes_parked_trials_to_save(script, folder):
 def test_a_size_that_cannot_be_read_is_named(size):
     with pytest.raises(ValueError, match="paused_memory must be a number of bytes"):
         tune.RunConfig(paused_memory=size)
+
+
+@pytest.mark.parametrize("ends_by", ["returning", "stop condition"])
+@pytest.mark.parametrize("request_", ["clone", "config", "devices", "pause"])
+def test_an_ended_trial_stays_ended_whatever_its_scheduler_asks(sweep, log, ends_by, request_):
+    def train(config):
+        climb(config | {"steps": 2 if ends_by == "returning" else 30})
+        return {"score": 0}
+
+    class Meddles(TrialScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            if trial.number == 1 and result["training_iteration"] == 3:
+                self.meddle(tune_controller, trial)
+            return self.CONTINUE
+
+        def choose_trial_to_run(self, tune_controller):
+            for trial in tune_controller.get_trials():
+                tune_controller.resume_trial(trial)
+
+        def on_trial_complete(self, tune_controller, trial, result):
+            self.meddle(tune_controller, trial)
+
+        def meddle(self, controller, trial):
+            if request_ == "clone":
+                assert not controller.clone_trial(trial, controller.get_trials()[0], trial.config)
+            elif request_ == "config":
+                trial.set_config(trial.config | {"steps": 30})
+            elif request_ == "devices":
+                trial.update_resources({"cpu": 1, "gpu": 1})
+            else:
+                controller.pause_trial(trial)
+
+    tuneyard.init(num_cpus=1, num_gpus=1)
+    stop = {"training_iteration": 3 if ends_by == "stop condition" else 5}
+    results = sweep(train, {"rate": 1, "log": log}, num_samples=2, scheduler=Meddles(), stop=stop)
+    assert [result.metrics["training_iteration"] for result in results] == [3, 3]
+    assert (results.num_terminated, restarts(log)) == (2, 0)
+
+
+def test_pbt_does_not_restart_a_trial_on_its_last_step(sweep):
+    def train(config):
+        state = load_state(default=0)
+        for step in range(state + 1, 4):
+            report_with_state({"score": config["rate"] * step}, step)
+        return {"score": config["rate"]}
+
+    pbt = PopulationBasedTraining(
+        "training_iteration", perturbation_interval=4, hyperparam_mutations={"rate": [1, 2]}
+    )
+    space = {"rate": tune.grid_search([9, 8, 1, 2])}
+    options = {"metric": "score", "mode": "max", "stop": {"training_iteration": 5}}
+    results = sweep(train, space, scheduler=pbt, **options)
+    assert [(r.metrics["training_iteration"], r._trial.attempt) for r in results] == [(4, 1)] * 4
+
+
+def test_by_default_a_tenth_of_the_declared_memory_is_parked(sweep, log):
+    seen = []
+    scheduler = Barrier(lambda controller: seen.append(living(controller)))
+    tuneyard.init(num_cpus=2, memory=1_700_000_000)
+    sweep(heavy, {"rate": 1, "steps": 2, "log": log}, num_samples=5, scheduler=scheduler)
+    assert seen == [2]

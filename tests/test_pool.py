@@ -8,7 +8,7 @@ import subprocess
 import fake_gpu
 import pytest
 from clusters import POOL_FILE, TUNEYARD
-from support import notes, repeated_steps, restarts, story, wait_until
+from support import history, notes, repeated_steps, restarts, story, wait_until
 
 from tuneyard import tune
 from tuneyard.core.resources import Need, Request
@@ -240,3 +240,84 @@ def test_a_mistake_in_the_pool_file_is_named_with_its_key_and_the_fix(pool, old,
     )
     with pytest.raises(tune.TuneError, match=message):
         settings.load(pool.folder / "file")
+
+
+SLOW_POLICY = """
+    from tuneyard.tune.schedulers import TrialScheduler
+    from tuneyard.tune.search import BasicVariantGenerator
+
+    def stall(hook):
+        \"\"\"Blocks in the hook under test, from when both GPUs are in use.\"\"\"
+        if hook == sys.argv[1] and len({trial for trial, *_ in notes(HERE / "log")}) == 2:
+            (HERE / "stalled").touch()
+            wait_until((HERE / "enough").exists)
+
+    class SlowCallback(tune.Callback):
+        def on_trial_result(self, **info):
+            stall("on_trial_result")
+
+        def on_step_end(self, **info):
+            stall("on_step_end")
+
+    class SlowScheduler(TrialScheduler):
+        def on_trial_result(self, *arguments):
+            stall("scheduler")
+            return self.CONTINUE
+
+        def get_state(self):
+            stall("get_state")
+
+    class SlowSearcher(BasicVariantGenerator):
+        def on_trial_result(self, *arguments):
+            stall("searcher")
+
+    def train(config):
+        step = load_state(default=0)
+        while not (HERE / "enough").exists():
+            step += 1
+            note(HERE / "log", tune.get_trial_id(), step, os.getpid())
+            report_with_state({"step": step}, step)
+
+    tune.Tuner(
+        tune.with_resources(train, {"cpu": 1, "gpu": 1}),
+        tune_config=tune.TuneConfig(
+            num_samples=2, scheduler=SlowScheduler(), search_alg=SlowSearcher()
+        ),
+        run_config=config(
+            callbacks=[SlowCallback()],
+            stop=lambda *_: stall("stopper"),
+            paused_memory=int(sys.argv[2]),
+        ),
+    ).fit()
+"""
+
+
+@pytest.mark.parametrize(
+    ("hook", "paused_memory"),
+    [
+        ("on_trial_result", 10**9),
+        ("on_step_end", 0),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("on_trial_result", 0), ("on_step_end", 10**9), ("get_state", 0)]
+            + [(hook, 10**9) for hook in ("scheduler", "searcher", "stopper")]
+        ),
+    ],
+)
+def test_slow_user_code_in_the_driver_delays_no_recall(
+    pool, script, tmp_path, folder, hook, paused_memory
+):
+    pool.start(grace="30s")
+    with script(SLOW_POLICY, "").start(hook, paused_memory) as borrower:
+        wait_until((tmp_path / "stalled").exists)
+        with pool.job("b", "echo started", "--gpus=1") as owner:
+            assert owner.stdout.readline() == "started\n"
+        assert borrower.poll() is None
+        (tmp_path / "enough").touch()
+        output = borrower.communicate()[0]
+    assert borrower.returncode == 0, output
+    assert f"was {'parked' if paused_memory else 'stored'}, and lost no work" in output
+    assert repeated_steps(tmp_path / "log") == 0
+    for result in tune.ExperimentAnalysis(folder)._grid:
+        steps = history(result, "step")
+        assert steps == list(range(1, len(steps) + 1))

@@ -1,5 +1,7 @@
+import copy
 import os
 
+import numpy
 import pytest
 from support import (
     Crash,
@@ -18,7 +20,7 @@ from support import (
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.tune.schedulers import ResourceChangingScheduler
+from tuneyard.tune.schedulers import ResourceChangingScheduler, TrialScheduler
 from tuneyard.tune.schedulers.resource_changing_scheduler import DistributeResources
 
 
@@ -137,3 +139,46 @@ def test_a_grown_trial_can_be_restored_on_a_smaller_machine(sweep, folder, tmp_p
         )
     tuneyard.init(num_cpus=2)
     assert tune.Tuner.restore(folder, sharing).fit().num_terminated == 1
+
+
+class Edits(TrialScheduler):
+    def __init__(self, edit):
+        self.edit = edit
+
+    def on_trial_result(self, tune_controller, trial, result):
+        if result["training_iteration"] == 1:
+            self.edit(trial)
+        return self.CONTINUE
+
+
+def set_and_undo(trial):
+    config = trial.config
+    trial.set_config(config | {"rate": 5})
+    trial.set_config(config)
+
+
+def change_in_place(trial):
+    trial.config["rate"] = 5
+    trial.set_config(trial.config)
+
+
+@pytest.mark.parametrize(
+    ("edit", "restarted"),
+    [
+        (lambda trial: trial.set_config(dict(reversed(copy.deepcopy(trial.config).items()))), 0),
+        (set_and_undo, 0),
+        (lambda trial: trial.update_resources({"cpu": 1, "gpu": 0.5}), 0),
+        (lambda trial: trial.update_resources({"gpu": 0.25}), 0),
+        (lambda trial: trial.update_resources({"cpu": 2, "gpu": 1, "memory": 1000}), 0),
+        (lambda trial: trial.update_resources({"cpu": 1, "gpu": 2}), 1),
+        (lambda trial: trial.update_resources({"cpu": 1}), 1),
+        (lambda trial: trial.set_config(trial.config | {"rate": 1.0}), 1),
+        (change_in_place, 1),
+    ],
+)
+def test_only_a_change_of_devices_or_config_restarts_a_trial(sweep, tmp_path, edit, restarted):
+    tuneyard.init(num_cpus=2, num_gpus=2)
+    space = {"rate": 1, "steps": 3, "log": tmp_path / "log", "table": numpy.eye(2)}
+    train = tune.with_resources(climb, {"cpu": 1, "gpu": 0.5})
+    assert sweep(train, space, scheduler=Edits(edit)).num_terminated == 1
+    assert (restarts(tmp_path / "log"), repeated_steps(tmp_path / "log")) == (restarted, 0)

@@ -9,7 +9,7 @@ import weakref
 import numpy
 import psutil
 import pytest
-from support import Crash, note, notes, story, wait_until
+from support import Barrier, Crash, climb, note, notes, story, wait_until
 
 import tuneyard
 from tuneyard import tune
@@ -280,3 +280,44 @@ def test_a_stopped_trial_can_use_a_service_in_its_clean_up(sweep):
     counter = tuneyard.service(Counter, "counter")
     sweep(train, stop={"training_iteration": 1})
     assert counter.add(0) == 1
+
+
+@pytest.mark.parametrize("scarce", [{"memory": 80_000_000}, {"licence": 1}])
+@pytest.mark.parametrize("asker", ["trial", "workers", "callback"])
+def test_a_parked_trial_is_stored_when_a_claim_needs_what_it_holds(sweep, folder, scarce, asker):
+    def train(config):
+        if config["holds"]:
+            weights = bytearray(b"w") * 60_000_000
+            climb({"rate": len(weights), "steps": 2})
+        elif asker == "trial":
+            tuneyard.service(Counter, "own", scarce, scope="trial").add()
+        elif asker == "workers":
+            tuneyard.run_workers(os.getpid, 1, scarce)
+        else:
+            tune.report({"ask": True})
+
+    class Asks(tune.Callback):
+        def on_trial_result(self, result, trials, **info):
+            if result.get("ask"):
+                assert tuneyard.service(Counter, "counter", scarce).add() == 1
+
+    class StopsTheHolder(Barrier):
+        def on_trial_result(self, tune_controller, trial, result):
+            return self.PAUSE if trial.config["holds"] else self.CONTINUE
+
+        def choose_trial_to_run(self, tune_controller):
+            if tune_controller.stalled and tune_controller.spent:
+                tune_controller.stop_trial(*tune_controller.get_live_trials())
+
+    tuneyard.init(num_cpus=1, memory=100_000_000, resources={"licence": 1}, wait_for_memory=False)
+    results = sweep(
+        tune.with_resources(train, lambda config: {"cpu": 1} | (scarce if config["holds"] else {})),
+        {"holds": tune.grid_search([True, False])},
+        scheduler=StopsTheHolder(),
+        callbacks=[Asks()],
+        paused_memory="1GB",
+    )
+    assert results[1].error is None
+    assert any(
+        trial == 0 and why.startswith("stored: gives way") for trial, _, why in story(folder)
+    )

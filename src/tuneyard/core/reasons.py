@@ -180,7 +180,7 @@ class PoolRecall(_Detailed, frozen=True):
 class JobEnding(_Detailed, frozen=True):
     """A Slurm job ends, or is to be ended."""
 
-    job: str
+    job: str | None
     cause: JobEnd
 
 
