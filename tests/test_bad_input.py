@@ -46,7 +46,7 @@ class Scores:
         (enum.Enum("Stage", {"TRAIN": "train"}).TRAIN, "train"),
         (datetime.timedelta(minutes=1), 60.0),
         (Path("a/b"), "a/b"),
-        (2**70, float(2**70)),
+        (2**70 + 1, 2**70 + 1),
         ("\udc80", "\\udc80"),
     ],
 )

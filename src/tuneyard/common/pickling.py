@@ -1,16 +1,19 @@
-"""Sending users' code and values to another process."""
+"""Pickling users' code and values, for another process or for storage."""
 
 import contextlib
 import functools
 import inspect
 import io
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+
+from tuneyard.common.public_names import is_internal_package, public_name
 
 _MAX_BLAME_DEPTH = 12
 
@@ -20,10 +23,12 @@ class TrialMain(ModuleType):
 
 
 REDUCERS: dict[type, Callable[[Any], Any]] = {}
-"""For types that an engine knows better how to send."""
+"""How to pickle the types that an engine has its own way to send, such as Ray's handles."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle, with `REDUCERS` and with the file names of functions kept."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) in REDUCERS:
             return REDUCERS[type(value)](value)
@@ -35,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Packer(_Pickler):
-    """Pickles a value, and notes which modules and which of `__main__`'s names it leans on."""
+    """Pickles a value, and notes which modules and which of `__main__`'s names it needs."""
 
     def __init__(
         self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None
@@ -65,18 +70,50 @@ class NamingPickler(_Pickler):
     would be false in its trial.
     """
 
+    _packer = Packer
+
     def reducer_override(self, value: Any) -> Any:
         if not (isinstance(value, type | FunctionType) and _is_from_main(value)):
             return super().reducer_override(value)
         copy = io.BytesIO()
-        Packer(copy).dump_with_names(value)
+        self._packer(copy).dump_with_names(value)
         return _from_main, (value.__qualname__, copy.getvalue())
+
+
+class _WithPublicNames(_Pickler):
+    """Refers to our classes and functions, and Optuna's, by names that outlast a move."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType):
+            if name := public_name(value.__module__, value.__qualname__):
+                return pkgutil.resolve_name, (name,)
+        elif isinstance(value, ModuleType) and is_internal_package(value.__name__):
+            # cloudpickle imports `tuneyard.store` for code that has `tuneyard` and `x.store` in it.
+            return pkgutil.resolve_name, ("tuneyard",)
+        return super().reducer_override(value)
+
+
+class StoragePacker(_WithPublicNames, Packer):
+    """A `Packer` for a file that a later version of tuneyard may load."""
+
+
+class StoragePickler(_WithPublicNames, NamingPickler):
+    """A `NamingPickler` for what a later version of tuneyard may load."""
+
+    _packer = StoragePacker
 
 
 def pack(value: Any, what: str, advice: str = "") -> bytes:
     file = io.BytesIO()
     with blaming(value, what, advice):
         NamingPickler(file).dump(value)
+    return file.getvalue()
+
+
+def pack_for_storage(value: Any, what: str) -> bytes:
+    file = io.BytesIO()
+    with blaming(value, what, ""):
+        StoragePickler(file).dump(value)
     return file.getvalue()
 
 
@@ -94,7 +131,7 @@ def setting_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.Pic
 
 @contextlib.contextmanager
 def blaming(value: Any, what: str, advice: str) -> Iterator[None]:
-    """Name the part of the value that cannot be pickled."""
+    """If pickling fails inside, raise an error that names the part of the value at fault."""
     try:
         yield
     except OSError:

@@ -66,6 +66,11 @@ class PlacementGroupFactory:
         sized.bundles = [{**self.bundles[0], **amounts}]
         return sized
 
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's argument that is not an attribute as it stands, for the journal."""
+        bundles = [bundle | dict.fromkeys(self.auto, AUTO) for bundle in self.bundles]
+        return {"bundles": [{}] * self.head_bundle_is_empty + bundles}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PlacementGroupFactory) and vars(self) == vars(other)
 

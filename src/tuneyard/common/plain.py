@@ -15,10 +15,11 @@ from tuneyard.common.nested import KeyPath, path_name
 MAX_VALUES = 100_000
 MAX_TEXT = 1_000_000
 MAX_DEPTH = 20
+_MAX_BITS = 1024
 
 
 class LimitError(ValueError):
-    pass
+    """A value is too large or too deeply nested to be stored with every result."""
 
 
 def plain(value: Any) -> Any:
@@ -26,6 +27,8 @@ def plain(value: Any) -> Any:
 
 
 class _Converter:
+    """Converts one value, and counts its size against the limits as it goes."""
+
     def __init__(self) -> None:
         self._values = 0
         self._text = 0
@@ -35,7 +38,10 @@ class _Converter:
         if kind is float or kind is bool or value is None:
             return value
         if kind is int:
-            return value if value.bit_length() < 64 else float(Decimal(value))
+            # One that is too large to compare with floats is kept exact as text.
+            return (
+                value if value.bit_length() < _MAX_BITS else self._string(str(Decimal(value)), path)
+            )
         if kind is str:
             return self._string(value, path)
         if isinstance(value, Mapping):

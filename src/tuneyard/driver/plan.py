@@ -19,6 +19,8 @@ from tuneyard.search.searcher import Searcher
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Everything that the driver needs to run an experiment. `tune/translate.py` makes it."""
+
     trainable: Any
     trainable_name: str
     own_package: str
@@ -27,6 +29,7 @@ class Plan:
     space: Config
     num_samples: int
     trial_count: int | None
+    """How many trials there will be, counting every point of a grid. None is without end."""
     metric: str | None
     mode: str | None
     searcher: Searcher

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from tuneyard.common.notices import Notices
 from tuneyard.common.state import Stateful
 from tuneyard.driver.plan import Plan
+from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.store.experiment import Experiment
+from tuneyard.store.journal import cannot_load
 from tuneyard.store.states import StateKeeper, UnsavableError
+from tuneyard.store.values import UnloadableError
 
 _SLOW_SAVING = 5.0
-"""Seconds of saving one object's state, after which it is named if that is much of the run."""
+"""Seconds spent saving one object's state, after which we warn if that is a third of the run."""
 
 
 class PolicyStates:
@@ -48,7 +51,12 @@ class PolicyStates:
         self._consulted = set(self._holders)
         with experiment.explained():
             for name, holder in self._holders.items():
-                self._keeper.load(name, holder)
+                try:
+                    self._keeper.load(name, holder)
+                except UnloadableError as error:
+                    what = f"the state of {type(holder).__name__}"
+                    raise cannot_load(what, experiment.folder, error) from error
+        experiment.on_restart.append(self._forget)
 
     def touch(self, name: str) -> None:
         """Note that a policy has been called, and so may have changed."""
@@ -66,6 +74,11 @@ class PolicyStates:
                     "and set_state().",
                 )
         self._consulted.clear()
+
+    def _forget(self, trial: Trial) -> None:
+        for name, holder in self._holders.items():
+            holder._forget_trial(trial.trial_id)
+            self.touch(name)
 
     def _save(self, name: str) -> None:
         began, holder = time.monotonic(), self._holders[name]

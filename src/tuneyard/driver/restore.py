@@ -1,34 +1,42 @@
 """Opening an experiment's folder for a run, and deciding which stored trials run again."""
 
-import os
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuneyard.common.notices import Notices
 from tuneyard.driver.plan import Plan
 from tuneyard.model.trial import EndReason, Trial
-from tuneyard.store.experiment import Experiment
+from tuneyard.store.experiment import Experiment, NewExperiment
+from tuneyard.store.values import Stored
 
 
 @dataclass(frozen=True)
 class RestoreOptions:
-    """Which of an earlier run's trials a restore takes up."""
+    """Which stored trials a restore runs again, and which settings it changes."""
 
     resume_unfinished: bool = True
     resume_errored: bool = False
     restart_errored: bool = False
+    edits: Mapping[str, Stored] = field(default_factory=dict)
+    """New values by the setting's dotted path. They are recorded, so later restores keep them."""
 
 
-Start = bytes | RestoreOptions
+Start = Stored | RestoreOptions
 """A new experiment's settings, to store with it, or how to go on with a stored one."""
 
 
 def open_experiment(folder: Path, plan: Plan, start: Start, notices: Notices) -> Experiment:
-    meta = None
-    if isinstance(start, bytes):
-        name, prefix = plan.trainable_name.encode(), os.urandom(3).hex()[:5].encode()
-        meta = {"settings": start, "trainable": name, "prefix": prefix}
-    return Experiment(folder, notices, meta)
+    if isinstance(start, Stored):
+        return Experiment(folder, notices, NewExperiment(plan.trainable_name, start))
+    with contextlib.ExitStack() as undo:
+        experiment = undo.enter_context(Experiment(folder, notices, None))
+        for setting, value in start.edits.items():
+            experiment.edit(setting, value)
+        experiment.commit()
+        undo.pop_all()
+    return experiment
 
 
 def prepare(trial: Trial, experiment: Experiment, start: Start, notices: Notices) -> bool:
@@ -44,9 +52,7 @@ def prepare(trial: Trial, experiment: Experiment, start: Start, notices: Notices
     if retried:
         trial.ending, trial.num_failures = None, 0
         if options.restart_errored:
-            trial.resume_from, trial.last_result, trial.scores = None, {}, {}
-            trial.resized = False
-            experiment.cut_history(trial, 0)
+            experiment.restart(trial)
         elif trial.next_checkpoint and not trial.checkpoints:
             text = f"{trial} starts afresh: its checkpoints were dropped."
             notices.warn_once(f"dropped {trial}", text)

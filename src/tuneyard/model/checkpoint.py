@@ -13,7 +13,7 @@ from typing import Any
 STAGING_PREFIX = ".staging-"
 PUBLISHED_PREFIX = "checkpoint_"
 CLASH_SUFFIX = "_saved"
-"""Marks our copy, where the trial itself writes folders that are named like ours."""
+"""Added to a checkpoint's name if the trial has itself made a folder of that name."""
 _METADATA = ".metadata.json"
 
 
@@ -49,6 +49,10 @@ class Checkpoint:
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's argument that is not an attribute, for the journal."""
+        return {"filesystem": None}
 
     def _existing(self) -> str:
         if not os.path.isdir(self.path):
@@ -97,7 +101,7 @@ def size_to_stage(checkpoint: Checkpoint, trial_folder: Path) -> int:
 
 def _contents(checkpoint: Checkpoint, trial_folder: Path) -> Iterator[Path]:
     def walk(folder: Path) -> Iterator[Path]:
-        # The source may be the trial's own folder, which holds the target and its elders.
+        # The source may be the trial's own folder, which holds the target and earlier checkpoints.
         own = folder.samefile(trial_folder)
         for path in folder.iterdir():
             if not (own and (path.name.startswith(STAGING_PREFIX) or is_published(path.name))):
@@ -115,6 +119,11 @@ def published_name(number: int) -> str:
 
 def is_published(name: str) -> bool:
     return bool(re.fullmatch(rf"{PUBLISHED_PREFIX}\d{{6,}}({CLASH_SUFFIX})*", name))
+
+
+def published_number(name: str) -> int:
+    """The number in a published checkpoint's name, or -1 for any other name."""
+    return int(name.split("_")[1]) if is_published(name) else -1
 
 
 def link_tree(source: str, target: str) -> None:

@@ -9,6 +9,8 @@ from tuneyard.model.trial import StoredCheckpoint, Trial
 
 @dataclass(frozen=True)
 class Retention:
+    """The options of `CheckpointConfig` that decide which checkpoints are deleted."""
+
     keep: int | None = None
     attribute: str | None = None
     order: str = "max"

@@ -22,16 +22,18 @@ _UNTIL_RESTART = sys.maxsize
 
 
 class Progress(Struct, frozen=True):
-    """The counters that an attempt takes up from a checkpoint."""
+    """The counters that an attempt continues from when it starts from a checkpoint."""
 
     step: int = 0
     """How many results the trial has reported. It places a result in the trial's history."""
     iteration: int = 0
     seconds: float = 0.0
-    totals: dict[str, float] = {}
+    totals: Metrics = {}
 
 
 class StoredCheckpoint(Struct, frozen=True):
+    """A checkpoint in a trial's folder, with the result that it was reported with."""
+
     number: int
     name: str
     size: int
@@ -51,6 +53,8 @@ class EndReason(StrEnum):
 
 
 class Failure(Struct, frozen=True):
+    """Why an attempt failed: one line, the traceback, and the exception if it could be pickled."""
+
     summary: str
     details: str = ""
     pickled: bytes | None = None
@@ -67,6 +71,8 @@ class Failure(Struct, frozen=True):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Trial:
+    """One config's run, through all of its attempts."""
+
     PENDING: ClassVar[str] = "PENDING"
     RUNNING: ClassVar[str] = "RUNNING"
     PAUSED: ClassVar[str] = "PAUSED"
@@ -115,7 +121,7 @@ class Trial:
     past_configs: list[tuple[int, Config]] = field(default_factory=list)
     """Each config that it had before, with the last step that was run with it."""
     edits: set[tuple[int, str]] = field(default_factory=set)
-    """Where the two setters leave word for the driver. All of its trials share the set."""
+    """Where `update_resources` and `set_config` tell the driver of a change. Trials share it."""
 
     def update_resources(self, resources: Any) -> None:
         """For schedulers: ask for another share."""
@@ -175,7 +181,7 @@ class Trial:
         return self.resume_from is not None
 
     def is_resumable(self) -> bool:
-        """Whether it has come to rest in a pause that is its scheduler's to lift."""
+        """Whether its scheduler has paused it and it has stopped running, so it can be resumed."""
         return self.paused and self.status == Trial.PAUSED
 
     def is_finished(self) -> bool:

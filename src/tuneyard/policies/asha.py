@@ -24,6 +24,7 @@ class AsyncHyperBandScheduler(RankingScheduler):
     that best part.
     """
 
+    _saved = ("_has_finisher", "_merits", "_waiting")
     _unsaved = frozenset({"_ranked", "_promotions"})
 
     def __init__(
@@ -86,7 +87,7 @@ class AsyncHyperBandScheduler(RankingScheduler):
         if not self._promote:
             return TrialScheduler.choose_trial_to_run(self, tune_controller)
         if tune_controller.stalled:
-            # Too few may have come for any to earn the last rung. The best gets there anyway.
+            # With few trials, none may qualify for the last rung. Then run the best one anyway.
             spent = tune_controller.spent
             carry_best = not self._has_finisher if spent else len(self._promotions) == 1
             self._promotions.relieve(tune_controller, carry_best)
@@ -94,6 +95,14 @@ class AsyncHyperBandScheduler(RankingScheduler):
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
+        self._build_indexes()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"grace_period": self._milestones[0]}
+
+    def _forget_trial(self, trial_id: str) -> None:
+        for key in [key for key in self._merits if key[1] == trial_id]:
+            del self._merits[key]
         self._build_indexes()
 
     def _build_indexes(self) -> None:

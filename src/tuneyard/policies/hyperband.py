@@ -11,6 +11,8 @@ from tuneyard.policies.scheduler import Controller, RankingScheduler
 
 @dataclass(eq=False)
 class _Bracket:
+    """One round of successive halving: the trials in it, and the rung that they have reached."""
+
     milestones: list[float]
     entrants: int
     """How many compete at the current rung, counting those that are yet to join."""
@@ -37,6 +39,8 @@ class HyperBandScheduler(RankingScheduler):
     A trial is stopped as soon as enough others have beaten it, so few wait at any time. A bracket
     that cannot be filled goes on with the trials that it has.
     """
+
+    _saved = ("_opened", "_newest", "_homes")
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class HyperBandScheduler(RankingScheduler):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         bracket = self._newest
         if bracket and bracket.vacancies and (tune_controller.spent or tune_controller.stalled):
-            # A bracket that a budget cut short has not had its turn.
+            # If a budget kept this bracket from filling, the next one gets the same shape.
             self._opened -= not tune_controller.spent
             bracket.close()
             self._advance(tune_controller, bracket)

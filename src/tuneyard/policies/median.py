@@ -24,6 +24,7 @@ class MedianStoppingRule(RankingScheduler):
     finishes once every other trial has been made.
     """
 
+    _saved = ("_points", "_early_best", "_gave_way", "_demoted")
     _unsaved = frozenset({"_curves"})
 
     def __init__(
@@ -86,6 +87,15 @@ class MedianStoppingRule(RankingScheduler):
         self._curves = defaultdict(list)
         for (trial_id, _), point in self._points.items():
             self._curves[trial_id].append(point)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"min_samples_required": self._min_samples}
+
+    def _forget_trial(self, trial_id: str) -> None:
+        for index in range(len(self._curves.pop(trial_id, ()))):
+            del self._points[trial_id, index]
+        for table in (self._early_best, self._gave_way, self._demoted):
+            table.pop(trial_id, None)
 
     def _record(self, trial: Trial, result: Metrics) -> _Point | None:
         time, merit = self._time(result), self._merit(result)

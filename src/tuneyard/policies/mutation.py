@@ -11,6 +11,8 @@ from tuneyard.search.domains import Categorical, Domain, Function
 
 @dataclass(frozen=True)
 class Mutations:
+    """The `hyperparam_mutations` of PBT, with the options that say how to apply them."""
+
     rules: Mapping[str, Any]
     """For each key a list, a distribution, a function of no arguments, or a dict of such rules."""
     resample_probability: float

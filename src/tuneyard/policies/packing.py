@@ -9,7 +9,10 @@ _STEPS_BEFORE_RETRY = 500
 
 
 class Packing:
-    """Compares each trial only with itself, since configs differ in the cost of a step."""
+    """Doubles or halves the number of trials on one card, by how that changes their step times.
+
+    It compares each trial only with itself, since configs differ in the cost of a step.
+    """
 
     def __init__(self) -> None:
         self.seats = 2

@@ -13,11 +13,13 @@ from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.model.trial import Trial
 from tuneyard.policies.mutation import Mutations
 from tuneyard.policies.scheduler import Controller, RankingScheduler
-from tuneyard.store.files import readable
+from tuneyard.store.readable import readable
 
 
 @dataclass
 class _Member:
+    """What the scheduler knows of one trial in the population."""
+
     since: float = 0.0
     """The time from which its current interval counts."""
     time: float = 0.0
@@ -34,6 +36,7 @@ class PopulationBasedTraining(RankingScheduler):
     the slots, they take turns of one interval.
     """
 
+    _saved = ("_seed", "_members")
     _unsaved = frozenset({"_mutations", "_custom_explore_fn"})
 
     def __init__(
@@ -89,7 +92,8 @@ class PopulationBasedTraining(RankingScheduler):
         due = max(self._burn_in_period, member.since + self._interval)
         stride, member.time = time - member.time, time
         if time < due:
-            if time + stride >= due and not trial.can_save:  # A function needs a step's notice.
+            # A function saves only when it reports, so it has to be asked one step ahead.
+            if time + stride >= due and not trial.can_save:
                 tune_controller.save_trial(trial)
             return self.CONTINUE
         member.since, member.merit = time, merit
@@ -124,8 +128,16 @@ class PopulationBasedTraining(RankingScheduler):
                 tune_controller.resume_trial(trial)
         return None
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "perturbation_interval": self._interval,
+            "hyperparam_mutations": self._mutations.rules,
+            "resample_probability": self._mutations.resample_probability,
+            "perturbation_factors": self._mutations.factors,
+        }
+
     def _exploit(self, controller: Controller, due: list[Trial]) -> bool:
-        """Have those of them that are among the worst take over, and say whether any did."""
+        """Make each `due` trial that is among the worst a clone of a good one. Say if any was."""
         merits = {
             t: m.merit for t, m in self._members.items() if m.merit is not None and not t.ending
         }
@@ -166,7 +178,7 @@ def _is_at_barrier(trial: Trial, member: _Member) -> bool:
 
 
 def _log(trial: Trial, donor: Trial, config: Config) -> None:
-    """Add to the record of all takeovers, and give the trial the donor's lineage plus this one."""
+    """Add to the log of all clonings, and start the trial's own log with a copy of the donor's."""
     iterations = [each.last_result.get("training_iteration", 0) for each in (trial, donor)]
     configs = [readable(donor.config), readable(config)]
     line = json.dumps([trial.experiment_tag, donor.experiment_tag, *iterations, *configs]) + "\n"

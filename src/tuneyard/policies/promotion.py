@@ -14,6 +14,8 @@ Rung = tuple[int, int]
 
 
 class Promotions:
+    """Ranks the trials that wait at each rung, and resumes or stops them as results come in."""
+
     def __init__(self, waiting: Table[int, tuple[Rung, float]], reduction_factor: float) -> None:
         self._waiting = waiting
         self._reduction_factor = reduction_factor
@@ -49,7 +51,7 @@ class Promotions:
             controller.stop_trial(self._take(controller, queue[0]))
 
     def relieve(self, controller: Controller, carry_best: bool) -> None:
-        """Move a stalled experiment on: run the leader, or give up those least likely to."""
+        """Unblock a stalled experiment: resume the best trial, or stop the worse half of a rung."""
         queues: Mapping[Rung, list[tuple[float, int]]] = {
             rung: queue for rung, queue in self._queues.items() if queue
         }

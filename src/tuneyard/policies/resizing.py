@@ -44,6 +44,10 @@ class DistributeResources:
         self.increase_by_times = increase_by_times
         self.reserve_resources = _amounts(reserve_resources)
 
+    def _arguments(self) -> dict[str, Any]:
+        """Marks the class as one that the journal stores as data. Each argument is an attribute."""
+        return {}
+
     def __call__(
         self,
         tune_controller: Controller,
@@ -82,7 +86,7 @@ class DistributeResources:
         name: str,
         size: float,
     ) -> int:
-        """Its even part rounded up, as far as the others leave room for that."""
+        """How many steps of `size` bring the trial to an even share, if the others leave room."""
         active = [other for other in controller.get_live_trials() if other.status != Trial.PAUSED]
         taken: Counter[str] = Counter()
         for other in active:
@@ -168,6 +172,9 @@ class ResourceChangingScheduler(TrialScheduler):
     def set_state(self, state: Any) -> None:
         self._base_trial_resources, base_state = state
         revive(self._base_scheduler, base_state)
+
+    def _forget_trial(self, trial_id: str) -> None:
+        self._base_scheduler._forget_trial(trial_id)
 
     def _needed_keys(self) -> list[str]:
         return self._base_scheduler._needed_keys()

@@ -13,6 +13,8 @@ _RECENT = 32
 
 
 class _Record(NamedTuple):
+    """The peaks that were measured for one trial."""
+
     config: Features
     first: int
     """Its peak at its first report."""
@@ -20,8 +22,9 @@ class _Record(NamedTuple):
 
 
 class RightSizer(Stateful):
-    """Amounts are in the core's units."""
+    """Sizes trials by the peaks that they and similar configs reached, in the core's units."""
 
+    _saved = ("_records", "_floors")
     _unsaved = frozenset({"_model"})
 
     def __init__(self) -> None:
@@ -30,7 +33,7 @@ class RightSizer(Stateful):
         self._model: PeakModel | None = None
 
     def size(self, trial: Trial) -> int | None:
-        """None while there is nothing to go by."""
+        """The amount to give the trial, or None if no trial has been measured yet."""
         config, floor = features(trial.evaluated_params), self._floors.get(trial.number, 0)
         own = self._records.get(trial.number)
         if own and own.config == config:
@@ -50,7 +53,7 @@ class RightSizer(Stateful):
         return math.ceil(peak * HEADROOM) or None
 
     def observe(self, trial: Trial, peak: int) -> bool:
-        """Say whether that was news."""
+        """Record a peak, and say whether it may change any trial's size."""
         config, old = features(trial.evaluated_params), self._records.get(trial.number)
         same = old if old and old.config == config else None
         if same and peak <= same.peak * 1.02:

@@ -4,6 +4,7 @@ import datetime
 import math
 import time
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from tuneyard.common.errors import check_count, check_mode, check_number, check_type
@@ -12,6 +13,8 @@ from tuneyard.common.state import Stateful, Table, capture, revive
 
 
 class Stopper(Stateful):
+    """Decides after each result whether to end its trial, or the whole experiment."""
+
     def __call__(self, trial_id: str, result: Metrics) -> bool:
         """Whether this trial should stop."""
         return False
@@ -25,10 +28,12 @@ class Stopper(Stateful):
 
 
 class NoopStopper(Stopper):
-    pass
+    """Never stops anything."""
 
 
 class FunctionStopper(Stopper):
+    """Stops a trial when `function(trial_id, result)` is true."""
+
     _unsaved = frozenset({"_function"})
 
     def __init__(self, function: Callable[[str, Metrics], bool]) -> None:
@@ -58,6 +63,8 @@ class ThresholdStopper(Stopper):
 
 
 class CombinedStopper(Stopper):
+    """Stops whatever any one of its stoppers would stop."""
+
     def __init__(self, *stoppers: Stopper) -> None:
         for stopper in stoppers:
             check_type("A stopper", stopper, Stopper)
@@ -77,11 +84,17 @@ class CombinedStopper(Stopper):
         for stopper, its_state in zip(self._stoppers, state, strict=True):
             revive(stopper, its_state)
 
+    def _forget_trial(self, trial_id: str) -> None:
+        for stopper in self._stoppers:
+            stopper._forget_trial(trial_id)
+
     def _needed_keys(self) -> list[str]:
         return [key for stopper in self._stoppers for key in stopper._needed_keys()]
 
 
 class MaximumIterationStopper(Stopper):
+    """Stops each trial once its `training_iteration` reaches `max_iter`."""
+
     def __init__(self, max_iter: int) -> None:
         check_count("max_iter", max_iter, 1)
         self._max_iter = max_iter
@@ -117,12 +130,18 @@ class TimeoutStopper(Stopper):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_checked": None}
 
+    def _arguments(self) -> dict[str, Any]:
+        # The constructor refuses a limit of 0, which is what a used stopper may have left.
+        return {"timeout": max(self._left, math.ulp(0))}
+
 
 class TrialPlateauStopper(Stopper):
     """Stops a trial whose last `num_results` values have a standard deviation below `std`.
 
     It waits for `grace_period` results, and for the metric to get past any `metric_threshold`.
     """
+
+    _saved = ("_recent",)
 
     def __init__(
         self,
@@ -154,12 +173,22 @@ class TrialPlateauStopper(Stopper):
             return False
         return _deviation(recent) < self._std
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"metric_threshold": self._threshold}
+
+    def _forget_trial(self, trial_id: str) -> None:
+        self._recent.pop(trial_id, None)
+
     def _needed_keys(self) -> list[str]:
         return [self._metric]
 
 
 class ExperimentPlateauStopper(Stopper):
     """Ends the experiment once its `top` values have lain within `std` for `patience` results."""
+
+    _saved = ("_best", "_flat_for", "_best_trials")
+    _best_trials: tuple[str, ...] = ()
+    """The trial that each value in `_best` came from. Release 0.1.0 did not record that."""
 
     def __init__(
         self, metric: str, std: float = 0.001, top: int = 10, mode: str = "min", patience: int = 0
@@ -175,13 +204,27 @@ class ExperimentPlateauStopper(Stopper):
 
     def __call__(self, trial_id: str, result: Metrics) -> bool:
         if (value := _read(result, self._metric)) is not None:
-            self._best = sorted([*self._best, merit(value, self._mode)])[-self._top :]
+            self._keep(
+                sorted([*self._ranked(), (merit(value, self._mode), trial_id)])[-self._top :]
+            )
             flat = len(self._best) == self._top and _deviation(self._best) <= self._std
             self._flat_for = self._flat_for + 1 if flat else 0
         return self.stop_all()
 
     def stop_all(self) -> bool:
         return self._flat_for >= max(1, self._patience)
+
+    def _forget_trial(self, trial_id: str) -> None:
+        if trial_id in self._best_trials:
+            self._keep([entry for entry in self._ranked() if entry[1] != trial_id])
+            self._flat_for = 0
+
+    def _ranked(self) -> list[tuple[float, str]]:
+        return list(zip_longest(self._best, self._best_trials, fillvalue=""))  # type: ignore[arg-type]
+
+    def _keep(self, ranked: list[tuple[float, str]]) -> None:
+        self._best = [value for value, _ in ranked]
+        self._best_trials = tuple(trial_id for _, trial_id in ranked)
 
     def _needed_keys(self) -> list[str]:
         return [self._metric]

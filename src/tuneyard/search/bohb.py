@@ -33,6 +33,8 @@ class TuneBOHB(Searcher):
     `num_samples` (64 candidates for each suggestion) and `random_fraction` (a third).
     """
 
+    _saved = ("_seed", "_suggested", "_asked", "_results")
+
     def __init__(
         self,
         space: Config | None = None,
@@ -130,7 +132,7 @@ class TuneBOHB(Searcher):
             self._asked.pop(trial_id, None)
 
     def get_state(self) -> Any:
-        return {name: getattr(self, name) for name in ("_seed", "_suggested", "_asked", "_results")}
+        return {name: getattr(self, name) for name in self._saved}
 
     def set_state(self, state: Any) -> None:
         vars(self).update(state, _studies={})
@@ -138,6 +140,18 @@ class TuneBOHB(Searcher):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_studies": {}}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "space": self._own_space,
+            "bohb_config": self._options,
+            "points_to_evaluate": self._points,
+        }
+
+    def _forget_trial(self, trial_id: str) -> None:
+        for key in [key for key in self._results if key[1] == trial_id]:
+            del self._results[key]
+        self._studies, self._counts = {}, Counter(budget for budget, _ in self._results)
 
     def _study(self, budget: float) -> optuna.Study:
         if budget not in self._studies:

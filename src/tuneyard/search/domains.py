@@ -13,6 +13,8 @@ from tuneyard.common.errors import check_number
 
 
 class Domain:
+    """A distribution from which one value of a config is drawn."""
+
     def draw(self, rng: random.Random, config: Any) -> Any:
         raise NotImplementedError
 
@@ -25,6 +27,8 @@ class Domain:
 
 @dataclass(frozen=True)
 class _Range(Domain):
+    """Numbers between two bounds, perhaps on a logarithmic scale or in multiples of `q`."""
+
     lower: Any
     upper: Any
     log: bool = False
@@ -74,12 +78,14 @@ class _Range(Domain):
 
 
 class Float(_Range):
+    """Floats between two bounds."""
+
     def draw(self, rng: random.Random, config: Any) -> float:
         return float(self.snap(self._spread(rng)))
 
 
 class Integer(_Range):
-    """The upper bound is left out, unless the values are multiples of a `q` above 1."""
+    """Integers between two bounds. The upper is left out, unless there is a `q` above 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,11 +106,13 @@ class Integer(_Range):
             return rng.randrange(self.lower, self.upper)
         if self.log:
             return int(self.snap(self._spread(rng)))
-        return int(rng.choice(self.multiples()) * self.q)
+        return int(_pick(rng, self.multiples()) * self.q)
 
 
 @dataclass(frozen=True)
 class Normal(Domain):
+    """Floats from a normal distribution, perhaps rounded to multiples of `q`."""
+
     mean: float
     sd: float
     q: float | None = None
@@ -122,14 +130,18 @@ class Normal(Domain):
 
 @dataclass(frozen=True)
 class Categorical(Domain):
+    """One of a list of values, each as likely as the others."""
+
     categories: Sequence[Any]
 
     def draw(self, rng: random.Random, config: Any) -> Any:
-        return rng.choice(self.categories)
+        return _pick(rng, self.categories)
 
 
 @dataclass(frozen=True)
 class Function(Domain):
+    """Whatever a function of the user's returns."""
+
     func: Callable[..., Any]
 
     def draw(self, rng: random.Random, config: Any) -> Any:
@@ -218,6 +230,15 @@ def as_values(name: str, values: Iterable[Any]) -> Sequence[Any]:
     if not listed:
         raise ValueError(f"{name} needs at least one value.")
     return listed
+
+
+def size_of(values: Sequence[Any]) -> int:
+    """As `len`, which overflows on a range of more than 2**63 values."""
+    return values.index(values[-1]) + 1 if isinstance(values, range) else len(values)
+
+
+def _pick(rng: random.Random, values: Sequence[Any]) -> Any:
+    return values[rng.randrange(size_of(values))]
 
 
 def seed_from(random_state: Any) -> int:

@@ -30,7 +30,10 @@ except ImportError as error:
 
 
 class HyperOptSearch(Searcher):
-    """The space is the experiment's `param_space`, or `space`, which may use `hyperopt.hp` too."""
+    """Asks HyperOpt's TPE for each config.
+
+    The space is the experiment's `param_space`, or `space`, which may use `hyperopt.hp` too.
+    """
 
     def __init__(
         self,
@@ -111,6 +114,15 @@ class HyperOptSearch(Searcher):
 
     def set_state(self, state: Any) -> None:
         self._seed, self._documents = state
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "space": self._own_space,
+            "points_to_evaluate": self._points,
+            "n_initial_points": self._options["n_startup_jobs"],
+            "random_state_seed": self._seed,
+            "gamma": self._options["gamma"],
+        }
 
     def _pin(self, drawn: dict[str, list[Any]], path: tuple[Any, ...], point: Config) -> None:
         """Have the model see a hand-picked value where it had drawn one."""

@@ -28,6 +28,16 @@ class OptunaSearch(Searcher):
     Lists for `metric` and `mode` make the study multi-objective.
     """
 
+    _saved = (
+        "_sampler",
+        "_history",
+        "_numbers",
+        "_failed",
+        "_primed",
+        "_exhausted",
+        "_points_used",
+    )
+
     def __init__(
         self,
         space: Config | DefineByRun | None = None,
@@ -150,16 +160,7 @@ class OptunaSearch(Searcher):
         self._add(trial)
 
     def get_state(self) -> Any:
-        kept = (
-            "_sampler",
-            "_history",
-            "_numbers",
-            "_failed",
-            "_primed",
-            "_exhausted",
-            "_points_used",
-        )
-        return {name: getattr(self, name) for name in kept}
+        return {name: getattr(self, name) for name in self._saved}
 
     def set_state(self, state: Any) -> None:
         vars(self).update(state, _study=None, _asked={})
@@ -167,13 +168,22 @@ class OptunaSearch(Searcher):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_study": None, "_asked": {}}
 
+    def _arguments(self) -> dict[str, Any]:
+        space = self._space.as_given() if isinstance(self._space, OptunaSpace) else self._space
+        return {
+            "space": space if self._has_own_space else None,
+            "points_to_evaluate": self._points,
+            "seed": None,  # The sampler has it.
+            "evaluated_rewards": self._rewards,
+        }
+
     def _add(self, trial: FrozenTrial) -> None:
         self.study.add_trial(trial)
         self._history[len(self.study.get_trials(deepcopy=False)) - 1] = trial
 
     def _tell(self, asked: int, values: list[float] | None) -> None:
         state = TrialState.FAIL if values is None else TrialState.COMPLETE
-        # This is how a sampler says that it has tried everything. The original would raise here.
+        # A sampler calls stop() once it has tried everything, which raises outside optimize().
         self.study.stop = functools.partial(setattr, self, "_exhausted", True)  # type: ignore[method-assign]
         with quiet():
             self._history[asked] = self.study.tell(asked, values, state, skip_if_finished=True)

@@ -19,6 +19,8 @@ _STORABLE = (type(None), bool, int, float, str)
 
 
 class _Native(Domain):
+    """One of Optuna's own distributions, wrapped so that it counts as a variable of the space."""
+
     def __init__(self, distribution: BaseDistribution) -> None:
         self.distribution = distribution
 
@@ -36,6 +38,12 @@ class OptunaSpace:
             path_name(path): distribution(path_name(path), domain)
             for path, domain in self._domains.items()
         }
+
+    def as_given(self) -> Config:
+        space = self._space
+        for path, native in search(self._space, lambda value: isinstance(value, _Native)):
+            space = replace(space, path, native.distribution)
+        return space
 
     def sample(self, trial: optuna.Trial) -> Config:
         def draw(name: str, domain: Domain, config: Any) -> Any:

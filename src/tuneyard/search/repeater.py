@@ -13,7 +13,12 @@ TRIAL_INDEX = "__trial_index__"
 
 
 class Repeater(Searcher):
-    """`num_samples` counts the repeats. With `set_index`, a config has its repeat's number."""
+    """Runs each of a searcher's configs `repeat` times, and tells it the mean result.
+
+    `num_samples` counts the repeats. With `set_index`, a config has its repeat's number.
+    """
+
+    _saved = ("_open", "_firsts", "_results")
 
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:
         check_type("searcher", searcher, Searcher)
@@ -68,8 +73,9 @@ class Repeater(Searcher):
             self.searcher.on_trial_complete(first, result=means or None, error=not means)
 
     def get_state(self) -> Any:
-        return {**vars(self), "searcher": capture(self.searcher)}
+        return {**super().get_state(), "searcher": capture(self.searcher)}
 
     def set_state(self, state: Any) -> None:
-        revive(self.searcher, state["searcher"])
+        if "searcher" in state:
+            revive(self.searcher, state["searcher"])
         vars(self).update(state, searcher=self.searcher)

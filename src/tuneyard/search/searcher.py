@@ -79,6 +79,8 @@ class ConcurrencyLimiter(Searcher):
     With `batch`, the next ones wait until all of a full batch have completed.
     """
 
+    _saved = ("live_trials", "_batch_size")
+
     def __init__(self, searcher: Searcher, max_concurrent: int, batch: bool = False) -> None:
         check_type("searcher", searcher, Searcher)
         check_count("max_concurrent", max_concurrent, 1)
@@ -136,11 +138,15 @@ class ConcurrencyLimiter(Searcher):
         self.searcher.on_unpause(trial_id)
 
     def get_state(self) -> Any:
-        return {**vars(self), "searcher": capture(self.searcher)}
+        return {**super().get_state(), "searcher": capture(self.searcher)}
 
     def set_state(self, state: Any) -> None:
-        revive(self.searcher, state["searcher"])
+        if "searcher" in state:
+            revive(self.searcher, state["searcher"])
         vars(self).update(state, searcher=self.searcher)
+
+    def _forget_trial(self, trial_id: str) -> None:
+        self.searcher._forget_trial(trial_id)
 
     def _trial_count(self, num_samples: int) -> int | None:
         return self.searcher._trial_count(num_samples)

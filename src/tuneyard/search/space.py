@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from tuneyard.common.nested import Config, KeyPath, lookup, path_name, replace, search
-from tuneyard.search.domains import Categorical, Domain, as_values
+from tuneyard.search.domains import Categorical, Domain, as_values, size_of
 
 Draw = Callable[[str, Domain, Any], Any]
 """Gives a value to a named distribution. The last argument is the config so far."""
@@ -67,7 +67,7 @@ class _Axis:
         nested = not isinstance(values, range) and any(search(values, is_grid))
         self._inner = [Grid(value) for value in values] if nested else []
         self._starts = [0, *accumulate(grid.size for grid in self._inner)]
-        self.size = self._starts[-1] if nested else len(values)
+        self.size = self._starts[-1] if nested else size_of(values)
 
     def __getitem__(self, position: int) -> Any:
         if not self._inner:
@@ -95,6 +95,8 @@ def resolve(space: Config, draw: Draw) -> Config:
 
 
 class _Resolver:
+    """Draws a space's values on demand, so that a `sample_from` function can read the others."""
+
     def __init__(self, space: Config, draw: Draw) -> None:
         self._config = space
         self._draw = draw

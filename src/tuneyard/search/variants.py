@@ -18,6 +18,7 @@ class BasicVariantGenerator(Searcher):
     random values are drawn once for each pass and not for each point of the grid.
     """
 
+    _saved = ("_seed", "_pass", "_position", "_drawn")
     _unsaved = frozenset({"_points", "_random_state", "_grid", "_pinned"})
 
     def __init__(
@@ -65,6 +66,9 @@ class BasicVariantGenerator(Searcher):
         if self._position == grid.size:
             self._pass, self._position, self._drawn = self._pass + 1, 0, {}
         return config
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"points_to_evaluate": self._points, "constant_grid_search": self._constant}
 
     def _trial_count(self, num_samples: int) -> int | None:
         if num_samples < 0:

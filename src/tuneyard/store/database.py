@@ -5,6 +5,7 @@ can be trusted on NFS. `DriverLock` keeps other writers out.
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
@@ -15,8 +16,10 @@ from pathlib import Path
 import msgspec
 
 from tuneyard.common.errors import StorageError
+from tuneyard.store.schema import FORMAT
 
 _WAL_HEADER = 32
+_WAL_FRAME_HEADER = 24
 _COPY_TRIES = 50
 
 
@@ -31,16 +34,33 @@ def connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def create(path: Path, script: str, meta: dict[str, bytes]) -> None:
-    """Make the file whole or not at all."""
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A file to build a database in. It takes the place of `path` only if the block succeeds."""
     draft = path.with_suffix(".new")
-    draft.unlink(missing_ok=True)
-    with contextlib.closing(connect(draft)) as connection:
-        connection.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {script}")
-        connection.executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
-        connection.commit()
-    log_path(path).unlink(missing_ok=True)
-    draft.replace(path)
+    try:
+        for leftover in (draft, log_path(draft), draft.with_name(f"{draft.name}-journal")):
+            leftover.unlink(missing_ok=True)
+        yield draft
+        log_path(path).unlink(missing_ok=True)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def checked_format(connection: sqlite3.Connection, path: Path) -> int:
+    """The format of the database. Raises if it is damaged, or newer than this tuneyard."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise StorageError(
+            f"{path} has format {version} and this tuneyard reads up to {FORMAT}. "
+            "Upgrade tuneyard to open it."
+        )
+    (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+    if version < 1 or verdict != "ok":
+        raise damaged(path, " ".join(verdict.split()) if version else "it is empty")
+    return version
 
 
 @contextlib.contextmanager
@@ -60,12 +80,14 @@ def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
                 break
         else:
             raise StorageError(f"{path} changes faster than it can be read. Try again.")
+        if _is_cut_short(copy):
+            raise damaged(path, "it ends in the middle of a page")
         with contextlib.closing(connect(copy)) as connection:
             yield connection
 
 
 def keep_spare(connection: sqlite3.Connection, path: Path) -> None:
-    """Copy the database aside, for the day the original is damaged."""
+    """Make a copy of the database to go back to if the original is damaged."""
     connection.execute("PRAGMA wal_checkpoint")
     draft = path.with_suffix(".new")
     try:
@@ -90,10 +112,21 @@ def damaged(path: Path, cause: object) -> StorageError:
             f" To go on from the last good copy, move {path.name} and any {log_path(path).name} "
             f"away, and copy {spare_path(path).name} to {path.name}."
         )
+    else:
+        message += (
+            " There is no spare copy, so put back the file from a backup, or start the experiment "
+            "again. Each trial's folder still has its checkpoints and its result.json."
+        )
     return StorageError(message)
 
 
 def unwritable(folder: Path, cause: object) -> StorageError:
+    if _is_out_of_files(cause):
+        return StorageError(
+            f"Cannot open a file in {folder}: too many files are open. Every result acknowledged "
+            "so far is kept. Raise the limit (`ulimit -n`, or the system's fs.file-max) or run "
+            "fewer trials at once, then go on with Tuner.restore()."
+        )
     return StorageError(
         f"Cannot write to {folder}: {cause}. Every result acknowledged so far is kept. Free some "
         "space or fix the folder, then go on with Tuner.restore()."
@@ -115,7 +148,30 @@ def explained(path: Path) -> Iterator[None]:
         raise damaged(path, error) from error
 
 
+def _is_out_of_files(cause: object) -> bool:
+    if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_CANTOPEN:
+        try:  # SQLite does not say why it could not.
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            cause = error
+    return getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE)
+
+
+def _is_cut_short(path: Path) -> bool:
+    """SQLite fills a partial last page with zeros, which its own check may not notice."""
+    with path.open("rb") as file:
+        page_size = int.from_bytes(file.read(18)[16:]) or 1
+    whole_pages, rest = divmod(path.stat().st_size, page_size)
+    if not (rest and log_path(path).exists()):
+        return bool(rest)
+    # A full disk can cut short a page on its way from the log. Then the log still has it.
+    log, frame = log_path(path).read_bytes(), _WAL_FRAME_HEADER + page_size
+    logged = {int.from_bytes(log[at : at + 4]) for at in range(_WAL_HEADER, len(log), frame)}
+    return whole_pages + 1 not in logged
+
+
 def _generation(path: Path) -> bytes | int:
+    """A value that changes whenever the writer starts its log afresh."""
     try:
         with log_path(path).open("rb") as log:
             return log.read(_WAL_HEADER)

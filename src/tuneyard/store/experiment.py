@@ -1,7 +1,8 @@
 """An experiment's folder, open for writing.
 
 Changes gather in one transaction until `commit`. Files that a commit refers to are written before
-it, and files that it lets go are deleted after it, so a crash at any point leaves only litter.
+it, and files that it no longer needs are deleted after it. So a crash at any point can leave spare
+files behind, but never a journal that refers to a missing one.
 """
 
 import contextlib
@@ -12,12 +13,12 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import msgspec
 
 from tuneyard.common.errors import StorageError
-from tuneyard.common.nested import Metrics
+from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.common.notices import Notices
 from tuneyard.core.resources import Share
 from tuneyard.model.checkpoint import (
@@ -27,35 +28,50 @@ from tuneyard.model.checkpoint import (
     link_tree,
     published_name,
 )
-from tuneyard.model.history import Event
-from tuneyard.model.trial import Failure, Progress, StoredCheckpoint, Trial
-from tuneyard.store import database, files, journal
+from tuneyard.model.history import Event, Reason
+from tuneyard.model.trial import EndReason, Failure, Progress, StoredCheckpoint, Trial
+from tuneyard.store import database, files, recovery, runs, schema
 from tuneyard.store.journal import Journal
 from tuneyard.store.lock import DriverLock
+from tuneyard.store.values import Stored
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _SPARE_INTERVAL = 60.0
+_MAX_OPEN_TRIALS = 32
+"""How many trials keep their result files open. The others open them for each result."""
+
+
+class NewExperiment(NamedTuple):
+    """What a journal holds from the start."""
+
+    trainable_name: str
+    settings: Stored
 
 
 def exists(folder: Path) -> bool:
-    return (folder / journal.FILE_NAME).is_file()
+    return runs.journal_path(folder).is_file()
 
 
 @contextlib.contextmanager
 def read(folder: Path) -> Iterator[Journal]:
-    """The journal of a live, finished or crashed experiment."""
-    path = folder / journal.FILE_NAME
+    """The journal of a live, finished or crashed run, in any format. The folder is not changed."""
+    path = runs.journal_path(folder)
     with database.explained(path), database.snapshot(path) as connection:
-        reader = Journal(connection, path)
-        reader.check()
-        yield reader
+        if database.checked_format(connection, path) == schema.FORMAT:
+            yield Journal(connection, path)
+        else:
+            from tuneyard.store.migration import Format1Journal
+
+            yield Format1Journal(connection, path)
 
 
 def _writes(
     method: Callable[Concatenate["Experiment", P], R],
 ) -> Callable[Concatenate["Experiment", P], R]:
+    """Turn a method's disk and SQLite errors into a `StorageError`, at no cost if it has none."""
+
     @functools.wraps(method)
     def guarded(self: "Experiment", /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -68,28 +84,43 @@ def _writes(
 
 
 class Experiment:
-    def __init__(self, folder: Path, notices: Notices, meta: dict[str, bytes] | None) -> None:
-        """Start a new journal that holds `meta` or, with None, take up the one that is there."""
+    """The driver's access to an experiment: it keeps the journal and the trials' folders in step.
+
+    It holds the folder's lock until it is closed.
+    """
+
+    def __init__(self, folder: Path, notices: Notices, new: NewExperiment | None) -> None:
+        """Start a new journal or, with None, open the one that is there."""
         self.folder = folder
-        self._path = folder / journal.FILE_NAME
+        self.on_restart: list[Callable[[Trial], None]] = []
+        """Functions to call with a trial whose results have been discarded."""
+        self._path = folder / schema.FILE_NAME
         self._notices = notices
         self._dirty: dict[int, Trial] = {}
         self._open_files: dict[int, files.ResultFiles] = {}
-        self._littered = True
+        self._columns: dict[int, files.Columns] = {}
+        self._staying_open = 0
+        self._has_pending_deletes = True
         self._spare_due = time.monotonic() + _SPARE_INTERVAL
         with self.explained(), contextlib.ExitStack() as undo:
             folder.mkdir(parents=True, exist_ok=True)
             undo.callback(DriverLock(folder).release)
-            if meta is not None:
+            if new:
                 self._set_aside_earlier_run()
-                database.create(self._path, journal.SCHEMA, meta)
+                self._create(new)
+            else:
+                self._migrate_if_old()
             self._connection = database.connect(self._path)
             undo.callback(self._connection.close)
             self.journal = Journal(self._connection, self._path)
-            self.journal.check()
             self._connection.execute("PRAGMA journal_mode = WAL")
-            self.trials = self.journal.trials()
+            self.trials = self.journal.trials(strict=True)
             self.prefix = self.journal.meta()["prefix"].decode()
+            self._unknown_folders = (
+                {} if new else recovery.unknown_trial_folders(folder, self.trials)
+            )
+            if new:
+                database.keep_spare(self._connection, self._path)
             self._undo = undo.pop_all()
         self.edits: set[tuple[int, str]] = set()
         for trial in self.trials:
@@ -122,6 +153,16 @@ class Experiment:
         """Call `save_config` too, once its scheduler has seen it."""
         trial.edits = self.edits
         self.trials.append(trial)
+        folder = self._unknown_folders.pop(trial.trial_id, None)
+        if folder and recovery.has_same_config(trial, folder):
+            # The journal lost this trial, and the searcher has now suggested it again.
+            trial.path = str(folder)
+            self.repair(trial)
+
+    @_writes
+    def edit(self, setting: str, value: Stored) -> None:
+        """Record a change to a setting, which every later restore applies."""
+        self.journal.add_edit(setting, value)
 
     @_writes
     def commit(self) -> None:
@@ -129,9 +170,9 @@ class Experiment:
             self.journal.put_trial(trial)
         self._dirty.clear()
         self._connection.commit()
-        if self._littered:
-            self._littered = False
-            for path in self.journal.take_litter():
+        if self._has_pending_deletes:
+            self._has_pending_deletes = False
+            for path in self.journal.take_pending_deletes():
                 shutil.rmtree(path, ignore_errors=True)
             self._connection.commit()
         if (now := time.monotonic()) > self._spare_due:
@@ -141,7 +182,7 @@ class Experiment:
 
     @_writes
     def abandon(self, why: str) -> None:
-        """Undo the turn that was under way, and note why the run ends."""
+        """Undo everything since the last commit, and record why the run ends."""
         self._connection.rollback()
         self.journal.put_snapshot(msgspec.structs.replace(self.journal.snapshot(), ended=why))
         self._connection.commit()
@@ -153,7 +194,7 @@ class Experiment:
 
     @_writes
     def log(
-        self, trial: Trial, phase: str, reason: str, shares: list[Share], lost: float = 0.0
+        self, trial: Trial, phase: str, reason: Reason, shares: list[Share], lost: float = 0.0
     ) -> None:
         self.journal.add_event(Event(trial.number, time.time(), phase, reason, lost, shares))
         self.touch(trial)
@@ -163,15 +204,22 @@ class Experiment:
         """Make the trial's folder ready for results."""
         if trial.number not in self._open_files:
             files.write_params(trial)
-            self._open_files[trial.number] = files.ResultFiles(trial)
+            stay_open = self._staying_open < _MAX_OPEN_TRIALS
+            columns = self._columns.pop(trial.number, {})
+            self._open_files[trial.number] = files.ResultFiles(trial, columns, stay_open)
+            self._staying_open += stay_open
         return self._open_files[trial.number]
 
     @_writes
     def close_files(self, trial: Trial) -> None:
         if open_files := self._open_files.pop(trial.number, None):
+            self._staying_open -= open_files.stay_open
+            self._columns[trial.number] = open_files.columns
             open_files.close()
             if open_files.stale:
                 self._rebuild(trial)
+        if trial.is_finished():
+            self._columns.pop(trial.number, None)
 
     @_writes
     def add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
@@ -188,11 +236,23 @@ class Experiment:
 
     @_writes
     def cut_history(self, trial: Trial, step: int) -> None:
-        """Supersede the results after `step`: they belong to an attempt that came to nothing."""
+        """Discard the results and checkpoints after `step`. A later attempt has replaced theirs."""
         if step < trial.steps:
             self.journal.supersede(trial, step + 1, trial.steps)
             trial.step = trial.steps = step
+            for stored in [s for s in trial.checkpoints.values() if s.progress.step > step]:
+                self.drop(trial, stored)
             self._rebuild(trial)
+
+    @_writes
+    def restart(self, trial: Trial) -> None:
+        """Discard all that a trial has done, so that none of it counts when it runs again."""
+        self.cut_history(trial, 0)
+        for stored in list(trial.checkpoints.values()):
+            self.drop(trial, stored)
+        trial.last_result, trial.scores, trial.resized, trial.paused = {}, {}, False, False
+        for forget in self.on_restart:
+            forget(trial)
 
     @_writes
     def add_failure(self, trial: Trial, failure: Failure) -> None:
@@ -214,12 +274,8 @@ class Experiment:
         stored = StoredCheckpoint(trial.next_checkpoint, name, size, progress, result)
         os.rename(os.path.join(trial.path, staged), os.path.join(trial.path, stored.name))
         result["checkpoint_dir_name"] = stored.name
-        self.journal.add_checkpoint(trial, stored)
-        trial.checkpoints[stored.number] = stored
-        trial.resume_from, trial.next_checkpoint = stored.number, stored.number + 1
-        self.checkpoint_bytes += size
-        self.checkpoint_holders[trial] = None
-        self.touch(trial)
+        recovery.log_checkpoint(trial, stored)
+        self._add_checkpoint(trial, stored)
         return stored
 
     @_writes
@@ -233,7 +289,7 @@ class Experiment:
 
     @_writes
     def undo_unused_config(self, trial: Trial) -> None:
-        """Leave a finished trial as its last result found it, not as the clone it was to be."""
+        """If a trial ended before it ran as a clone, give it back its own config and checkpoint."""
         if trial.step and (config := trial.config_at(trial.step)) is not trial.config:
             trial.set_config(config)
             trial.edits.discard((trial.number, "config"))
@@ -257,7 +313,7 @@ class Experiment:
         self.touch(trial)
 
     def discard_staged(self, trial: Trial) -> None:
-        """Delete what an attempt that is gone left half written."""
+        """Delete the half-written checkpoints of an attempt that has ended."""
         with contextlib.suppress(FileNotFoundError):
             for name in os.listdir(trial.path):
                 if name.startswith(STAGING_PREFIX):
@@ -267,38 +323,84 @@ class Experiment:
     def repair(self, trial: Trial) -> None:
         """Make a trial's folder and the journal agree again after a crash."""
         self.discard_staged(trial)
+        recovered = self._recover_lost_work(trial)
         self._rebuild(trial)
         present = set(filter(is_published, os.listdir(trial.path)))
         for stored in list(trial.checkpoints.values()):
             if stored.name not in present:
-                self._notices.warn_once(
-                    f"missing {trial}", f"{stored.name} of {trial} is gone from its folder."
-                )
+                if not recovered:
+                    text = f"{stored.name} of {trial} is gone from its folder."
+                    self._notices.warn_once(f"missing {trial}", text)
                 self.drop(trial, stored)
         # A crash between a rename and its commit leaves exactly this one unknown to the journal.
         orphan = published_name(trial.next_checkpoint)
         if orphan in present and not any(name.endswith(CLASH_SUFFIX) for name in present):
             self._discard(trial, orphan)
 
+    def _recover_lost_work(self, trial: Trial) -> bool:
+        """Enter the checkpoints and results that only the folder has. Say if there were any."""
+        lost = recovery.find_lost_work(trial, self.journal.count_results(trial))
+        for name in lost.incomplete:
+            shutil.rmtree(os.path.join(trial.path, name))
+        for stored in lost.checkpoints:
+            self._add_checkpoint(trial, stored)
+        for step, metrics in lost.results.items():
+            self.journal.add_result(trial, step, metrics)
+            trial.step = trial.steps = step
+            trial.set_last_result(metrics)
+            flat = flatten(metrics)
+            trial.scores |= {k: n for k in trial.scores if (n := number(flat.get(k))) is not None}
+            if metrics.get("done"):
+                trial.ending = trial.ending or EndReason.CONDITION
+        if lost.checkpoints:
+            self._notices.warn_once(
+                "journal behind",
+                f"The journal of {self.folder} is older than the trials' folders, as after a power "
+                "cut. Each trial goes on from its newest whole checkpoint.",
+            )
+        return bool(lost.checkpoints)
+
+    def _add_checkpoint(self, trial: Trial, stored: StoredCheckpoint) -> None:
+        self.journal.add_checkpoint(trial, stored)
+        trial.checkpoints[stored.number] = stored
+        trial.resume_from, trial.next_checkpoint = stored.number, stored.number + 1
+        self.checkpoint_bytes += stored.size
+        self.checkpoint_holders[trial] = None
+        self.touch(trial)
+
     def _discard(self, trial: Trial, name: str) -> None:
-        self.journal.add_litter(os.path.join(trial.path, name))
-        self._littered = True
+        self.journal.add_pending_delete(os.path.join(trial.path, name))
+        self._has_pending_deletes = True
 
     def _rebuild(self, trial: Trial) -> None:
-        files.rebuild(trial, functools.partial(self.journal.results, trial))
+        results = functools.partial(self.journal.results, trial)
+        self._columns[trial.number] = files.rebuild(trial, results)
+
+    def _create(self, new: NewExperiment) -> None:
+        with (
+            database.drafting(self._path) as draft,
+            contextlib.closing(database.connect(draft)) as connection,
+        ):
+            connection.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {schema.TABLES}")
+            journal = Journal(connection, self._path)
+            journal.put_meta("trainable", new.trainable_name.encode())
+            journal.put_meta("prefix", os.urandom(3).hex()[:5].encode())
+            journal.put_settings(new.settings)
+            connection.commit()
+
+    def _migrate_if_old(self) -> None:
+        with contextlib.closing(database.connect(self._path)) as connection:
+            is_old = database.checked_format(connection, self._path) < schema.FORMAT
+        if is_old:
+            from tuneyard.store.migration import migrate
+
+            migrate(self._path)
 
     def _set_aside_earlier_run(self) -> None:
-        if not self._path.exists():
-            return
-        kept = self._path.with_stem(
-            f"journal-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        )
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(database.log_path(self._path), database.log_path(kept))
-        self._path.rename(kept)
-        database.spare_path(self._path).unlink(missing_ok=True)
-        self._notices.warn_once(
-            "earlier run",
-            f"{self.folder} holds an earlier run. This one starts afresh beside it, and the old "
-            f"journal is now {kept.name}. To go on with a run instead, use Tuner.restore().",
-        )
+        if earlier := runs.set_aside(self.folder):
+            self._notices.warn_once(
+                "earlier run",
+                f"{self.folder} holds an earlier run, and this one starts afresh beside it. To see "
+                f"the earlier run, give {earlier} to `tuneyard status`, `tuneyard report` or "
+                "tune.ExperimentAnalysis(). To go on with a run instead, use Tuner.restore().",
+            )

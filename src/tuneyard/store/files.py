@@ -4,64 +4,62 @@ import contextlib
 import csv
 import json
 import os
-import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from tuneyard.common.nested import Config, Metrics, flatten
-from tuneyard.common.plain import LimitError, plain
 from tuneyard.common.text import spreadsheet_text
 from tuneyard.model.trial import ERROR_FILE, Trial
+from tuneyard.store.readable import readable
 
 PARAMS_FILE = "params.json"
 RESULTS_FILE = "result.json"
 SUPERSEDED_FILE = "superseded.json"
 PROGRESS_FILE = "progress.csv"
 
-_MAX_CONFIG_VALUE = 10_000
+Columns = dict[str, None]
+"""The headings of a `progress.csv`, in order."""
+
+_PARAMS_LIMIT = 250_000
+"""Characters of `params.json`. It is written only once, so it can hold more than a result does."""
 
 
 class ResultFiles:
     """Appends a running trial's results to `result.json` and `progress.csv`."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.stale = False
-        """A result could not simply be appended, so the files need rebuilding."""
+    def __init__(self, trial: Trial, columns: Columns, stay_open: bool) -> None:
+        """`columns` are those that the CSV file has so far. Unless they `stay_open`, the files are
+        opened for each result, which is slower but holds no file descriptor.
+        """
+        self.columns = columns
+        self.stay_open = stay_open
         self._trial = trial
-        self._configs = _Configs(trial)
-        self._files = {
-            name: open(os.path.join(trial.path, name), "ab", buffering=0)  # noqa: SIM115
-            for name in (RESULTS_FILE, PROGRESS_FILE)
-        }
-        self._sizes = {name: file.tell() for name, file in self._files.items()}
+        self._lines = _JsonLines(trial)
         self._rows = csv.writer(_Echo)
-        self._columns: dict[str, None] = {}
-        if self._sizes[PROGRESS_FILE]:
-            with _open(trial.path, PROGRESS_FILE, "r") as file:
-                self._columns = dict.fromkeys(next(csv.reader(file)))
+        self._files: dict[str, IO[bytes]] = {}
+        self._sizes = {}
+        for name in (RESULTS_FILE, PROGRESS_FILE):
+            with self._opened(name) as file:
+                self._sizes[name] = file.tell()
+        self.stale = bool(self._sizes[PROGRESS_FILE]) != bool(columns)
+        """A result could not simply be appended, so the files need rebuilding."""
 
     def append(self, step: int, metrics: Metrics) -> None:
         flat, heading = flatten(metrics), ""
-        if not self._columns:
-            self._columns = dict.fromkeys(flat)
+        if not self.columns:
+            self.columns = dict.fromkeys(flat)
             heading = self._rows.writerow(_cells(flat))
-        self.stale |= not flat.keys() <= self._columns.keys()
-        self._write(
-            PROGRESS_FILE, heading + self._rows.writerow(_cells(map(flat.get, self._columns)))
-        )
-        self._write(RESULTS_FILE, self._configs.line(step, metrics))
-
-    def _write(self, name: str, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        self._sizes[name] += len(data)
-        while data:
-            data = data[self._files[name].write(data) :]
+        self.stale |= not flat.keys() <= self.columns.keys()
+        row = self._rows.writerow(_cells(map(flat.get, self.columns)))
+        self._write(PROGRESS_FILE, heading + row)
+        self._write(RESULTS_FILE, self._lines.line(step, metrics))
 
     def close(self) -> None:
         """If the trial has written a file of the same name, move that aside and mark ours stale."""
-        with self._files[RESULTS_FILE], self._files[PROGRESS_FILE]:
-            pass
+        with contextlib.ExitStack() as stack:
+            for file in self._files.values():
+                stack.enter_context(file)
         for name, size in self._sizes.items():
             path = os.path.join(self._trial.path, name)
             try:
@@ -71,21 +69,38 @@ class ResultFiles:
             except FileNotFoundError:
                 self.stale = True
 
+    def _write(self, name: str, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        self._sizes[name] += len(data)
+        with self._opened(name) as file:
+            while data:
+                data = data[file.write(data) :]
+
+    def _opened(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        if name not in self._files:
+            file = open(os.path.join(self._trial.path, name), "ab", buffering=0)  # noqa: SIM115
+            if not self.stay_open:
+                return file
+            self._files[name] = file
+        return contextlib.nullcontext(self._files[name])
+
 
 class _Echo:
-    """Makes `writerow` return its line."""
+    """A stand-in for a file, which makes `writerow` return its line."""
 
     write = str
 
 
-class _Configs:
+class _JsonLines:
+    """Makes the lines of `result.json`. It converts each config once, not once for each result."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._config: Config | None = None
         self._opening = ""
 
     def line(self, step: int, metrics: Metrics) -> str:
-        """A line of `result.json`, with the config that the step was run with."""
+        """A result, with the config that its step was run with."""
         if (config := self._trial.config_at(step)) is not self._config:
             self._config, self._opening = config, f'{{"config": {json.dumps(readable(config))}, '
         if "config" in metrics:
@@ -93,10 +108,14 @@ class _Configs:
         return f"{self._opening}{json.dumps(metrics)[1:]}\n"
 
 
+def params_text(trial: Trial) -> str:
+    return json.dumps(readable(trial.config, _PARAMS_LIMIT), indent=2, sort_keys=True)
+
+
 def write_params(trial: Trial) -> None:
     os.makedirs(trial.path, exist_ok=True)
     with _open(trial.path, PARAMS_FILE, "w") as file:
-        file.write(json.dumps(readable(trial.config), indent=2, sort_keys=True))
+        file.write(params_text(trial))
 
 
 def write_error(trial: Trial) -> None:
@@ -107,14 +126,14 @@ def write_error(trial: Trial) -> None:
             print(f"Failure {max(trial.num_failures, 1)} of {trial}\n{text}\n", file=file)
 
 
-def rebuild(trial: Trial, results: Callable[[bool], Iterable[tuple[int, Metrics]]]) -> None:
-    """Write the result files anew, given the current results or, with True, the superseded."""
+def rebuild(trial: Trial, results: Callable[[bool], Iterable[tuple[int, Metrics]]]) -> Columns:
+    """Write the result files anew. `results(True)` gives the superseded results, else the rest."""
     write_params(trial)
-    configs = _Configs(trial)
-    columns: dict[str, None] = {}
+    lines = _JsonLines(trial)
+    columns: Columns = {}
     with _replacing(trial.path, RESULTS_FILE) as file:
         for step, metrics in results(False):
-            file.write(configs.line(step, metrics))
+            file.write(lines.line(step, metrics))
             columns.update(dict.fromkeys(flatten(metrics)))
     with _replacing(trial.path, PROGRESS_FILE) as file:
         writer = csv.writer(file)
@@ -122,9 +141,10 @@ def rebuild(trial: Trial, results: Callable[[bool], Iterable[tuple[int, Metrics]
             writer.writerow(_cells(columns))
         for flat in (flatten(metrics) for _, metrics in results(False)):
             writer.writerow(_cells(map(flat.get, columns)))
-    if superseded := [configs.line(*result) for result in results(True)]:
+    if superseded := [lines.line(*result) for result in results(True)]:
         with _replacing(trial.path, SUPERSEDED_FILE) as file:
             file.writelines(superseded)
+    return columns
 
 
 def read_results(folder: str) -> Iterator[Metrics]:
@@ -135,20 +155,6 @@ def read_results(folder: str) -> Iterator[Metrics]:
 
 def _cells(values: Iterable[Any]) -> list[Any]:
     return [spreadsheet_text(v) if type(v) is str and not v[:1].isalnum() else v for v in values]
-
-
-def readable(config: Config) -> Config:
-    """A config as JSON can hold it. A bulky value is abridged, since every result repeats it."""
-    as_json = {}
-    for key, value in config.items():
-        try:
-            converted = readable(value) if type(value) is dict else plain(value)
-        except LimitError:
-            converted = reprlib.repr(value)
-        if isinstance(converted, list | str) and len(converted) > _MAX_CONFIG_VALUE:
-            converted = reprlib.repr(converted)
-        as_json[str(key)] = converted
-    return as_json
 
 
 def _open(folder: str, name: str, mode: str) -> IO[str]:

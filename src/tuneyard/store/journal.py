@@ -1,141 +1,188 @@
-"""The tables of the journal. docs/architecture.md describes the format."""
+"""Reading and writing the rows of the journal."""
 
+import itertools
 import os
-import pickle
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import msgpack
 
-from tuneyard.common import pickling
+from tuneyard.common import big_ints, pickling
 from tuneyard.common.errors import StorageError
-from tuneyard.common.nested import Metrics
+from tuneyard.common.nested import Config, Metrics
 from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.core.resources import Share
-from tuneyard.model.history import Event, Sample
+from tuneyard.model.history import Event, Reason, Sample
 from tuneyard.model.status import StatusSnapshot
-from tuneyard.model.trial import EndReason, Failure, StoredCheckpoint, Trial
-from tuneyard.store import database
-from tuneyard.store.files import readable
+from tuneyard.model.trial import Failure, StoredCheckpoint, Trial
+from tuneyard.store import values
+from tuneyard.store.readable import readable
+from tuneyard.store.schema import SEQUENCED_TABLES, FailureRecord, TrialRecord
+from tuneyard.store.values import Stored, UnloadableError
 
-FILE_NAME = "journal.db"
-FORMAT = 1
+Configs = tuple[Config, dict[str, Any], list[tuple[int, Config]]]
+"""A trial's `config`, `evaluated_params` and `past_configs`."""
 
-SCHEMA = f"""
-PRAGMA user_version = {FORMAT};
-CREATE TABLE meta (key TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
-CREATE TABLE trials (trial INTEGER PRIMARY KEY, record BLOB);
-CREATE TABLE configs (trial INTEGER PRIMARY KEY, pickled BLOB, params BLOB);
-CREATE TABLE results (
-    trial INTEGER, step INTEGER, attempt INTEGER, superseded INTEGER, metrics BLOB,
-    PRIMARY KEY (trial, step, attempt)
-) WITHOUT ROWID;
-CREATE TABLE checkpoints (
-    trial INTEGER, number INTEGER, record BLOB, PRIMARY KEY (trial, number)
-) WITHOUT ROWID;
-CREATE TABLE litter (path TEXT);
-CREATE TABLE events (trial INTEGER, time REAL, phase TEXT, reason TEXT, lost REAL, shares BLOB);
-CREATE TABLE samples (
-    time REAL, reserved INTEGER, used INTEGER, gpu_reserved INTEGER, gpu_used INTEGER
-);
-CREATE TABLE states (owner TEXT, key TEXT, pickled BLOB, UNIQUE (owner, key));
-"""
+_decode = msgpack.Decoder(ext_hook=big_ints.ext_hook).decode
+_decode_checkpoint = msgpack.Decoder(StoredCheckpoint, ext_hook=big_ints.ext_hook).decode
+_decode_reason = msgpack.Decoder(Reason).decode
+_decode_shares = msgpack.Decoder(list[Share]).decode
+_decode_trial = msgpack.Decoder(TrialRecord).decode
 
 
-class _TrialRecord(msgspec.Struct):
-    """The attributes of a `Trial` that have no table of their own."""
+class Edit(NamedTuple):
+    """A change to one of the settings of an experiment that had already started."""
 
-    trial_id: str
-    trainable_name: str
-    experiment_tag: str
-    name: str
-    status: str
-    scores: dict[str, float]
+    time: float
+    setting: str
+    """A dotted path, such as "run_config.checkpoint_config.max_total_size"."""
+    value: Stored
+
+
+class ResultRow(NamedTuple):
+    """One result. The same trial, step and attempt come again if it is later superseded."""
+
+    trial: int
+    step: int
     attempt: int
-    num_failures: int
-    failure: Failure | None
-    ending: EndReason | None
-    paused: bool
-    resized: bool
-    can_resume: bool
-    resume_from: int | None
-    next_checkpoint: int
-    folder: str
-    bundles: list[dict[str, float]]
-    strategy: str
+    superseded: bool
+    metrics: Metrics
+
+
+class Changes(NamedTuple):
+    """What has been added or changed since some sequence number."""
+
+    sequence: int
+    """Pass this as `since` next time."""
+    trials: list[Trial]
+    """Those whose record, config or checkpoints changed, each in full."""
+    results: list[ResultRow]
+    events: list[Event]
+    samples: list[Sample]
+    edits: list[Edit]
+    snapshot: StatusSnapshot | None
 
 
 class Journal:
+    """The tables of one experiment. Whoever opened the connection commits it."""
+
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._sql = connection.execute
         self._path = path
+        self._next = itertools.count(self.sequence() + 1).__next__
+        connection.create_function("next_sequence", 0, self._next)
+        self._pickle_owners = {
+            owner for (owner,) in self._sql("SELECT DISTINCT owner FROM pickles")
+        }
 
-    def check(self) -> None:
-        (version,) = self._sql("PRAGMA user_version").fetchone()
-        if version > FORMAT:
-            raise StorageError(
-                f"{self._path} has format {version} and this tuneyard reads up to {FORMAT}. "
-                "Upgrade tuneyard to open it."
-            )
-        (verdict,) = self._sql("PRAGMA quick_check(1)").fetchone()
-        if version < 1 or verdict != "ok":
-            raise database.damaged(
-                self._path, " ".join(verdict.split()) if version else "it is empty"
-            )
+    def sequence(self) -> int:
+        """The number of the latest change."""
+        newest = (self._sql(f"SELECT max(sequence) FROM {t}").fetchone() for t in SEQUENCED_TABLES)
+        return max(number or 0 for (number,) in newest)
+
+    def changes(self, since: int = 0) -> Changes:
+        """Read only what is new, as a viewer that follows a live run does. Runs no stored code."""
+        rows = self._sql(
+            "SELECT trial, step, attempt, superseded, metrics FROM results WHERE sequence > ? "
+            "ORDER BY sequence",
+            (since,),
+        )
+        status = self._sql("SELECT 1 FROM meta WHERE key = 'status' AND sequence > ?", (since,))
+        return Changes(
+            self.sequence(),
+            self.trials(unpickle=False, since=since),
+            [ResultRow(t, step, a, bool(old), _decode(m)) for t, step, a, old, m in rows],
+            list(self.events(since)),
+            self.samples(since),
+            self.edits(since),
+            self.snapshot() if status.fetchone() else None,
+        )
 
     def meta(self) -> dict[str, bytes]:
         return dict(self._sql("SELECT key, value FROM meta").fetchall())
 
+    def put_meta(self, key: str, value: bytes) -> None:
+        self._sql("REPLACE INTO meta VALUES (?, ?, ?)", (key, self._next(), value))
+
+    def put_settings(self, settings: Stored) -> None:
+        self.put_meta("settings", self._put_pickles("settings", "", settings))
+
+    def settings(self) -> Stored:
+        """The settings that the experiment started with. Apply `edits` to them."""
+        return Stored(self.meta()["settings"], self._pickles("settings")[""])
+
+    def add_edit(self, setting: str, value: Stored) -> None:
+        sequence = self._next()
+        tree = self._put_pickles("edit", str(sequence), value)
+        self._sql("INSERT INTO edits VALUES (?, ?, ?, ?)", (sequence, time.time(), setting, tree))
+
+    def edits(self, since: int = 0) -> list[Edit]:
+        pickles = self._pickles("edit")
+        rows = self._sql("SELECT * FROM edits WHERE sequence > ? ORDER BY sequence", (since,))
+        return [Edit(at, name, Stored(tree, pickles[str(n)])) for n, at, name, tree in rows]
+
     def put_trial(self, trial: Trial) -> None:
-        placement = trial.placement_group_factory
-        attributes = vars(trial) | {
+        placement, failure = trial.placement_group_factory, trial.failure
+        attributes: dict[str, Any] = vars(trial) | {
+            "failure": failure and FailureRecord(failure.summary, failure.details),
             "folder": os.path.basename(trial.path),
             "bundles": [{}] * placement.head_bundle_is_empty + placement.bundles,
             "strategy": placement.strategy,
         }
-        record = {name: attributes[name] for name in _TrialRecord.__struct_fields__}
-        self._sql("REPLACE INTO trials VALUES (?, ?)", (trial.number, msgpack.encode(record)))
+        record = msgpack.encode({name: attributes[name] for name in TrialRecord.__struct_fields__})
+        if failure:
+            exception = [failure.pickled] if failure.pickled else []
+            self._put_pickles("exception", str(trial.number), Stored(record, exception))
+        self._sql("REPLACE INTO trials VALUES (?, ?, ?)", (trial.number, self._next(), record))
 
     def put_config(self, trial: Trial) -> None:
         configs = (trial.config, trial.evaluated_params, trial.past_configs)
-        pickled = pickling.pack(configs, f"the config of {trial}")
-        params = msgpack.encode(readable(trial.evaluated_params))
-        self._sql("REPLACE INTO configs VALUES (?, ?, ?)", (trial.number, pickled, params))
+        with pickling.blaming(configs, f"the config of {trial}", ""):
+            tree = self._put_pickles("config", str(trial.number), values.encode(configs))
+        shown = big_ints.encode([readable(trial.config), readable(trial.evaluated_params)])
+        row = (trial.number, self._next(), shown, tree)
+        self._sql("REPLACE INTO configs VALUES (?, ?, ?, ?)", row)
 
     def add_event(self, event: Event) -> None:
-        self._sql(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-            (*event[:-1], msgpack.encode(event.shares)),
+        reason, shares = msgpack.encode(event.reason), msgpack.encode(event.shares)
+        row = (self._next(), event.trial, event.time, event.kind, reason, event.lost, shares)
+        self._sql("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def events(self, since: int = 0) -> Iterator[Event]:
+        rows = self._sql("SELECT * FROM events WHERE sequence > ? ORDER BY sequence", (since,))
+        return (
+            Event(trial, at, kind, _decode_reason(reason), lost, _decode_shares(shares))
+            for _, trial, at, kind, reason, lost, shares in rows
         )
 
-    def events(self) -> Iterator[Event]:
-        decode = msgpack.Decoder(list[Share]).decode
-        rows = self._sql("SELECT * FROM events ORDER BY rowid")
-        return (Event._make((*row[:-1], decode(row[-1]))) for row in rows)
-
     def put_snapshot(self, snapshot: StatusSnapshot) -> None:
-        self._sql("REPLACE INTO meta VALUES ('outlook', ?)", (msgpack.encode(snapshot),))
+        self.put_meta("status", msgpack.encode(snapshot))
 
     def snapshot(self) -> StatusSnapshot:
-        packed = self.meta().get("outlook")
-        return msgpack.decode(packed, type=StatusSnapshot) if packed else StatusSnapshot()
+        row = self._sql("SELECT value FROM meta WHERE key = 'status'").fetchone()
+        return msgpack.decode(row[0], type=StatusSnapshot) if row else StatusSnapshot()
 
     def add_sample(self, sample: Sample) -> None:
-        self._sql("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", sample)
+        self._sql("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)", (self._next(), *sample))
 
-    def samples(self) -> list[Sample]:
-        return list(map(Sample._make, self._sql("SELECT * FROM samples ORDER BY rowid")))
+    def samples(self, since: int = 0) -> list[Sample]:
+        rows = self._sql("SELECT * FROM samples WHERE sequence > ? ORDER BY sequence", (since,))
+        return [Sample._make(row[1:]) for row in rows]
 
     def add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
-        row = (trial.number, step, trial.attempt, msgpack.encode(metrics))
-        self._sql("INSERT INTO results VALUES (?, ?, ?, 0, ?)", row)
+        row = (self._next(), trial.number, step, trial.attempt, big_ints.encode(metrics))
+        self._sql("INSERT INTO results VALUES (?, ?, ?, ?, 0, ?)", row)
 
     def supersede(self, trial: Trial, first: int, last: int) -> None:
+        """Mark the results of these steps as replaced by a later attempt."""
         self._sql(
-            "UPDATE results SET superseded = 1 WHERE trial = ? AND step BETWEEN ? AND ?",
+            "UPDATE results SET superseded = 1, sequence = next_sequence() "
+            "WHERE trial = ? AND superseded = 0 AND step BETWEEN ? AND ?",
             (trial.number, first, last),
         )
 
@@ -145,80 +192,138 @@ class Journal:
             "ORDER BY step, attempt",
             (trial.number, superseded),
         )
-        return ((step, msgpack.decode(metrics)) for step, metrics in rows)
+        return ((step, _decode(metrics)) for step, metrics in rows)
+
+    def count_results(self, trial: Trial) -> int:
+        query = "SELECT count(*) FROM results WHERE trial = ? AND superseded = 0"
+        return int(self._sql(query, (trial.number,)).fetchone()[0])
 
     def add_checkpoint(self, trial: Trial, stored: StoredCheckpoint) -> None:
-        row = (trial.number, stored.number, msgpack.encode(stored))
-        self._sql("INSERT INTO checkpoints VALUES (?, ?, ?)", row)
+        row = (trial.number, stored.number, self._next(), big_ints.encode(stored))
+        self._sql("INSERT INTO checkpoints VALUES (?, ?, ?, ?)", row)
 
     def drop_checkpoint(self, trial: Trial, number: int) -> None:
+        """Put the trial too: a deleted row has no sequence number for a viewer to notice."""
         self._sql("DELETE FROM checkpoints WHERE trial = ? AND number = ?", (trial.number, number))
 
-    def add_litter(self, path: str) -> None:
+    def add_pending_delete(self, path: str) -> None:
         """Note a folder to delete after the commit, in case a crash comes between the two."""
-        self._sql("INSERT INTO litter VALUES (?)", (os.path.relpath(path, self._path.parent),))
+        relative = os.path.relpath(path, self._path.parent)
+        self._sql("INSERT INTO pending_deletes VALUES (?)", (relative,))
 
-    def take_litter(self) -> list[Path]:
-        paths = [self._path.parent / path for (path,) in self._sql("SELECT path FROM litter")]
-        self._sql("DELETE FROM litter")
+    def take_pending_deletes(self) -> list[Path]:
+        paths = [self._path.parent / path for (path,) in self._sql("SELECT * FROM pending_deletes")]
+        self._sql("DELETE FROM pending_deletes")
         return paths
 
-    def put_state(self, owner: str, key: str, pickled: bytes | None) -> None:
-        if pickled is None:
+    def put_state(self, owner: str, key: str, state: Stored | None) -> None:
+        tree = self._put_pickles(f"state {owner}", key, state or Stored(b""))
+        if state is None:
             self._sql("DELETE FROM states WHERE owner = ? AND key = ?", (owner, key))
         else:
             # Not REPLACE, which would move the row: the order of a table's keys is state too.
             self._sql(
                 "INSERT INTO states VALUES (?, ?, ?) "
-                "ON CONFLICT (owner, key) DO UPDATE SET pickled = excluded.pickled",
-                (owner, key, pickled),
+                "ON CONFLICT (owner, key) DO UPDATE SET value = excluded.value",
+                (owner, key, tree),
             )
 
-    def states(self, owner: str) -> dict[str, bytes]:
-        rows = self._sql("SELECT key, pickled FROM states WHERE owner = ? ORDER BY rowid", (owner,))
-        return dict(rows.fetchall())
+    def states(self, owner: str) -> dict[str, Stored]:
+        pickles = self._pickles(f"state {owner}")
+        rows = self._sql("SELECT key, value FROM states WHERE owner = ? ORDER BY rowid", (owner,))
+        return {key: Stored(tree, pickles[key]) for key, tree in rows}
 
-    def trials(self, unpickle: bool = True) -> list[Trial]:
-        """Without `unpickle`, no stored code runs, and each config is only its varied values."""
-        rows = self._sql("SELECT * FROM trials JOIN configs USING (trial) ORDER BY trial")
-        trials = [
-            self._trial(number, record, pickled if unpickle else None, params)
-            for number, record, pickled, params in rows.fetchall()
-        ]
-        for number, record in self._sql("SELECT trial, record FROM checkpoints ORDER BY 1, number"):
-            stored = msgpack.decode(record, type=StoredCheckpoint)
-            trials[number].checkpoints[stored.number] = stored
+    def trials(self, unpickle: bool = True, *, strict: bool = False, since: int = 0) -> list[Trial]:
+        """The trials, in order.
+
+        Without `unpickle`, no stored code runs and configs are in their readable form. With it, an
+        object that cannot be loaded is replaced by its readable form or, if `strict`, is an error.
+        """
+        rows = self._sql(
+            f"SELECT trial, record, readable, {'value' if unpickle else 'NULL'} "
+            "FROM trials JOIN configs USING (trial) "
+            "WHERE max(trials.sequence, configs.sequence) > ? ORDER BY trial",
+            (since,),
+        )
+        exceptions = self._pickles("exception")
+        pickles = self._pickles("config") if unpickle else {}
+        trials = []
+        for number, packed, shown, tree in rows.fetchall():
+            record = _decode_trial(packed)
+            config, evaluated_params = _decode(shown)
+            configs: Configs = config, evaluated_params, []
+            if unpickle:
+                try:
+                    stored = Stored(tree, pickles[str(number)])
+                    configs = self._load_configs(stored, configs, record.folder, strict)
+                except UnloadableError as error:
+                    raise cannot_load(
+                        f"the config of trial {record.trial_id}", self._path, error
+                    ) from error
+            trials.append(self._trial(number, record, configs, exceptions[str(number)]))
         return trials
 
-    def _trial(self, number: int, record: bytes, pickled: bytes | None, params: bytes) -> Trial:
-        fields: dict[str, Any] = msgspec.structs.asdict(msgpack.decode(record, type=_TrialRecord))
-        try:
-            config, evaluated_params, past_configs = (
-                pickle.loads(pickled) if pickled else (varied := msgpack.decode(params), varied, [])
-            )
-        except Exception as error:
-            raise StorageError(
-                f"Cannot load the config of trial {fields['trial_id']} from {self._path}: "
-                f"{error!r}. The classes that it names must be importable."
-            ) from error
+    def _load_configs(self, stored: Stored, shown: Configs, folder: str, strict: bool) -> Configs:
+        """`shown`, the readable form, and `folder` are what an older format falls back on."""
+        configs: Configs = values.decode(stored, strict=strict)
+        return configs
+
+    def _trial(
+        self, number: int, record: TrialRecord, configs: Configs, exception: Sequence[bytes]
+    ) -> Trial:
+        fields: dict[str, Any] = msgspec.structs.asdict(record)
+        if failure := record.failure:
+            fields["failure"] = Failure(failure.summary, failure.details, *exception)
         trial = Trial(
             number=number,
-            config=config,
-            evaluated_params=evaluated_params,
-            past_configs=past_configs,
+            config=configs[0],
+            evaluated_params=configs[1],
+            past_configs=configs[2],
             path=str(self._path.parent / fields.pop("folder")),
             placement_group_factory=PlacementGroupFactory(
                 fields.pop("bundles"), fields.pop("strategy")
             ),
             **fields,
         )
-        current = "FROM results WHERE trial = ?1 AND NOT superseded"
+        current = "FROM results WHERE trial = ?1 AND superseded = 0"
         newest = self._sql(
-            f"SELECT step, (SELECT max(step) {current}), metrics {current} "
-            "ORDER BY attempt DESC, step DESC LIMIT 1",
+            f"SELECT step, (SELECT max(step) {current}), metrics FROM results WHERE sequence = "
+            f"(SELECT sequence {current} ORDER BY attempt DESC, step DESC LIMIT 1)",
             (number,),
         ).fetchone()
         if newest:
             trial.step, trial.steps, metrics = newest
-            trial.set_last_result(msgpack.decode(metrics))
+            trial.set_last_result(_decode(metrics))
+        rows = self._sql(
+            "SELECT record FROM checkpoints WHERE trial = ? ORDER BY number", (number,)
+        )
+        for (packed,) in rows:
+            stored = _decode_checkpoint(packed)
+            trial.checkpoints[stored.number] = stored
         return trial
+
+    def _put_pickles(self, owner: str, key: str, stored: Stored) -> bytes:
+        """Replace the pickles of one value, and return its tree for the caller to store."""
+        if owner in self._pickle_owners:
+            self._sql("DELETE FROM pickles WHERE owner = ? AND key = ?", (owner, key))
+        for number, pickled in enumerate(stored.pickles):
+            self._pickle_owners.add(owner)
+            self._sql("INSERT INTO pickles VALUES (?, ?, ?, ?)", (owner, key, number, pickled))
+        return stored.tree
+
+    def _pickles(self, owner: str) -> dict[str, list[bytes]]:
+        found: dict[str, list[bytes]] = defaultdict(list)
+        rows = self._sql(
+            "SELECT key, pickled FROM pickles WHERE owner = ? ORDER BY 1, number", (owner,)
+        )
+        for key, pickled in rows:
+            found[key].append(pickled)
+        return found
+
+
+def cannot_load(what: str, path: Path, cause: UnloadableError) -> StorageError:
+    return StorageError(
+        f"Cannot load {what} from {path}: {cause}. To go on with the experiment, the classes that "
+        "it uses must be importable. Its results can be read without them, with "
+        "tune.ExperimentAnalysis() or `tuneyard status`."
+    )

@@ -1,16 +1,16 @@
 """Keeping the state of searchers, schedulers, stoppers and callbacks in the journal."""
 
-import io
-import pickle
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from tuneyard.common.pickling import NamingPickler
 from tuneyard.common.state import Stateful, Table, capture, revive
 from tuneyard.model.trial import Trial
+from tuneyard.store import values
 from tuneyard.store.journal import Journal
+from tuneyard.store.values import Reference, Stored
 
-_WHOLE = "objects"
+POLICIES = "policies"
+"""The owner of the rows that hold whole states. Every other owner is the name of a `Table`."""
 
 
 class UnsavableError(Exception):
@@ -18,83 +18,53 @@ class UnsavableError(Exception):
 
 
 class StateKeeper:
-    """Pickles an object's state with its tables, its trials and the controller left as references.
+    """Saves and loads states. The trials, tables and controller in them are kept as references.
 
-    Tables are written apart, changed rows only.
+    A table has rows of its own in the journal, and only those that changed are written.
     """
 
     def __init__(self, journal: Journal, trials: Sequence[Trial], controller: object) -> None:
         self._journal = journal
         self._trials = trials
         self._controller = controller
-        self._written: dict[str, bytes] = {}
+        self._written: dict[str, Stored] = {}
         self._tables: dict[str, Table[Any, Any]] = {}
+        self._tables_met: list[Table[Any, Any]] = []
 
     def save(self, name: str, holder: Stateful) -> None:
-        found: list[Table[Any, Any]] = []
+        self._tables_met.clear()
         try:
-            whole = self._dumps(capture(holder), found)
+            state = values.encode(capture(holder), self)
         except Exception as error:
             raise UnsavableError(error) from error
-        for table in found:
+        for table in self._tables_met:
             for key in table.changed if table.name in self._tables else table:
-                row = self._dumps((key, table[key]), found) if key in table else None
+                row = values.encode((key, table[key]), self) if key in table else None
                 self._journal.put_state(table.name, repr(key), row)
             table.changed.clear()
             self._tables[table.name] = table
-        if self._written.get(name) != whole:
-            self._journal.put_state(_WHOLE, name, whole)
-            self._written[name] = whole
+        if self._written.get(name) != state:
+            self._journal.put_state(POLICIES, name, state)
+            self._written[name] = state
 
     def load(self, name: str, holder: Stateful) -> None:
-        if (whole := self._journal.states(_WHOLE).get(name)) is not None:
-            revive(holder, self._loads(whole))
+        if (state := self._journal.states(POLICIES).get(name)) is not None:
+            revive(holder, values.decode(state, self))
 
-    def _dumps(self, value: Any, found: list[Table[Any, Any]]) -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, found, self._controller).dump(value)
-        return file.getvalue()
+    def refer(self, value: Any) -> Reference | None:
+        if type(value) is Table:
+            self._tables_met.append(value)
+            return Reference("table", value.name)
+        if type(value) is Trial:
+            return Reference("trial", value.number)
+        return Reference("controller", "") if value is self._controller else None
 
-    def _loads(self, pickled: bytes) -> Any:
-        return _Unpickler(pickled, self._resolve).load()
-
-    def _resolve(self, kind: str, name: Any) -> Any:
+    def resolve(self, kind: str, name: Any) -> Any:
         if kind == "trial":
             return self._trials[name]
         if kind == "controller":
             return self._controller
         if name not in self._tables:
-            rows = map(self._loads, self._journal.states(name).values())
+            rows = (values.decode(row, self) for row in self._journal.states(name).values())
             self._tables[name] = Table(name, dict(rows))
         return self._tables[name]
-
-
-def _reference(kind: str, name: Any) -> NoReturn:
-    raise pickle.UnpicklingError("Only the journal that holds this state can load it.")
-
-
-class _Pickler(NamingPickler):
-    def __init__(self, file: io.BytesIO, found: list[Table[Any, Any]], controller: object) -> None:
-        super().__init__(file)
-        self._found = found
-        self._controller = controller
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is Table:
-            self._found.append(value)
-            return _reference, ("table", value.name)
-        if type(value) is Trial:
-            return _reference, ("trial", value.number)
-        if value is self._controller:
-            return _reference, ("controller", None)
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, resolve: Any) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._resolve = resolve
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return self._resolve if found is _reference else found

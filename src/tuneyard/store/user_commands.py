@@ -13,6 +13,8 @@ _FOLDER = "orders"
 
 
 class UserCommand(Struct, frozen=True):
+    """A request for one trial or, with None, for the whole experiment."""
+
     verb: Literal["pause", "resume", "stop"]
     trial: int | None
 

@@ -19,6 +19,8 @@ from tuneyard.tune.progress_reporter import ProgressReporter
 
 @dataclass
 class _Settings:
+    """The base of the settings classes. It explains an unknown keyword argument."""
+
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         if cls in _Settings.__subclasses__():
             check_keywords(cls.__name__, keywords, [field.name for field in fields(cls)])
@@ -73,6 +75,8 @@ class TuneConfig(_Settings):
 
 @dataclass
 class FailureConfig(_Settings):
+    """What happens when a trial fails."""
+
     max_failures: int = 0
     """How often a trial is retried, from its latest checkpoint. -1 is always."""
     fail_fast: bool | str = False
@@ -88,6 +92,8 @@ class FailureConfig(_Settings):
 
 @dataclass
 class CheckpointConfig(_Settings):
+    """When checkpoints are saved, and which of them are kept."""
+
     num_to_keep: int | None = None
     """For each trial. Its latest checkpoint is kept as well, should that not be among the best."""
     checkpoint_score_attribute: str | None = None

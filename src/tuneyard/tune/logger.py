@@ -5,7 +5,7 @@ from typing import Any
 from tuneyard.common.nested import Metrics, flatten, number
 from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
-from tuneyard.store.files import readable
+from tuneyard.store.readable import readable
 
 __all__ = [
     "CSVLoggerCallback",
@@ -19,6 +19,8 @@ _NOT_CURVES = {"training_iteration", "time_total_s", "timestamp", "pid"}
 
 
 class LoggerCallback(Callback):
+    """A callback with Ray Tune's `log_trial_*` hooks. Override those that you need."""
+
     def log_trial_start(self, trial: Trial) -> None:
         pass
 

@@ -20,6 +20,8 @@ Columns = Sequence[str] | Mapping[str, str]
 
 
 class ProgressReporter:
+    """Shows progress in place of our table. Override `should_report` and `report`."""
+
     def setup(self, metric: str | None = None, mode: str | None = None, **info: Any) -> None:
         pass
 
@@ -121,6 +123,8 @@ class CLIReporter(ProgressReporter):
 
 
 class JupyterNotebookReporter(CLIReporter):
+    """A `CLIReporter` that, with `overwrite`, replaces its last table in a notebook's cell."""
+
     def __init__(self, *, overwrite: bool = True, **options: Any) -> None:
         super().__init__(**options)
         self._overwrite = overwrite
@@ -134,6 +138,8 @@ class JupyterNotebookReporter(CLIReporter):
 
 
 class Reporting(Callback):
+    """The callback through which the driver calls a `ProgressReporter`."""
+
     def __init__(self, reporter: ProgressReporter, metric: str | None, mode: str | None) -> None:
         self._reporter, self._objective = reporter, {"metric": metric, "mode": mode}
 

@@ -1,16 +1,13 @@
 """From Ray Tune's settings to the driver's plan."""
 
 import os
-import pickle
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tuneyard.common import pickling
 from tuneyard.common.errors import parse_size
-from tuneyard.common.nested import DEFAULT_METRIC, Config
 from tuneyard.core.state import Rules
 from tuneyard.driver.plan import Plan
 from tuneyard.model.retention import Retention
@@ -23,56 +20,17 @@ from tuneyard.trial.trainable import can_save
 from tuneyard.tune import trainable as trainables
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, log_names
 from tuneyard.tune.progress_reporter import Reporting
+from tuneyard.tune.settings import Settings
 
 _CALLER_OF_FIT = 4
+_COUNTLESS = 2**53
+"""An experiment with more trials than this never runs out of them, so we do not count them."""
 _WITHOUT_OBJECTIVE = (BasicVariantGenerator, FIFOScheduler)
 
 DEFAULT_CALLBACKS: list[type[Callback]] = []
-"""Those that every experiment gets, as under `tuneyard run`."""
+"""Callbacks that every experiment gets. `tuneyard run` adds to them."""
 
 _objectives: WeakKeyDictionary[object, tuple[str | None, str | None]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that a `Tuner` is given besides the trainable, which a restore is given anew."""
-
-    param_space: Config
-    tune_config: TuneConfig
-    run_config: RunConfig
-
-    def objective(self) -> tuple[str | None, str | None]:
-        """The metric and mode by which trials are ranked, wherever the user gave them."""
-        config = self.tune_config
-        metric, mode = config.metric, config.mode
-        for policy in (config.scheduler, config.search_alg):
-            its_metric = getattr(policy, "metric", None)
-            its_mode = getattr(policy, "mode", None) or getattr(policy, "_mode", None)
-            if isinstance(its_metric, str | None) and isinstance(its_mode, str | None):
-                metric = metric or its_metric
-                mode = mode or (its_mode if its_metric in (metric, None) else None)
-        return metric or (DEFAULT_METRIC if mode else None), mode
-
-    def pack(self) -> bytes:
-        callbacks = []
-        for callback in self.run_config.callbacks or ():
-            try:
-                pickling.pack(callback, type(callback).__name__)
-                callbacks.append(callback)
-            except TypeError as error:
-                callbacks.append(Callback())  # Its place keeps the others' saved states apart.
-                warnings.warn(f"{error} A restored run will be without it.", stacklevel=3)
-        run_config = replace(
-            self.run_config, callbacks=callbacks, progress_reporter=None, sync_config=None
-        )
-        advice = "It is stored for Tuner.restore(). A __getstate__ method can leave that part out."
-        return pickling.pack(
-            {**vars(self), "run_config": run_config}, "the Tuner's settings", advice
-        )
-
-    @classmethod
-    def unpack(cls, packed: bytes) -> "Settings":
-        return cls(**pickle.loads(packed))
 
 
 def make_plan(trainable: Any, settings: Settings) -> Plan:
@@ -89,6 +47,8 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
     spec = {"stop": running.stop, "num_samples": tuning.num_samples}
     introduce(searcher, metric, mode, settings.param_space, **spec)
     count = searcher._trial_count(tuning.num_samples)
+    if count is not None and count > _COUNTLESS:
+        count = None
     introduce(scheduler, metric, mode, total_num_samples=count, **spec)
     chdir = tuning.chdir_to_trial_dir and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
     return Plan(
@@ -168,7 +128,7 @@ def _check_saving(trainable: Any, checkpoints: CheckpointConfig) -> bool:
 
 
 def _refuse_reuse(tuning: TuneConfig) -> None:
-    """A searcher or scheduler keeps the objective that it learnt, and its results by that."""
+    """A used searcher or scheduler has ranked results by one metric, so it can take no other."""
     objective = tuning.metric, tuning.mode
     for policy in (tuning.search_alg, tuning.scheduler):
         learns = isinstance(policy, Hashable) and policy and type(policy) not in _WITHOUT_OBJECTIVE

@@ -11,21 +11,24 @@ from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
 from tuneyard.driver import launch, runtime
-from tuneyard.driver.restore import RestoreOptions
+from tuneyard.driver.restore import RestoreOptions, Start
 from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
-from tuneyard.store import experiment
+from tuneyard.store import experiment, runs
 from tuneyard.tune.compat.session import adapt
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, RunConfig, TuneConfig, check_keywords
 from tuneyard.tune.result_grid import ResultGrid
+from tuneyard.tune.settings import Settings, pack_edits
 from tuneyard.tune.trainable import check_trainable, name_of
-from tuneyard.tune.translate import Settings, make_plan
+from tuneyard.tune.translate import make_plan
 
 DEFAULT_STORAGE = "~/tuneyard_results"
 
 
 class Tuner:
+    """Runs a trainable on configs from `param_space`. `Tuner.restore` opens a stored experiment."""
+
     def __init__(
         self,
         trainable: Any = None,
@@ -46,6 +49,8 @@ class Tuner:
             param_space or {}, tune_config or TuneConfig(), run_config or RunConfig()
         )
         self._restored: tuple[Path, RestoreOptions] | None = None
+        self._edits: dict[str, Any] = {}
+        """The stored settings that a restore changes, by their dotted paths."""
         self._results: ResultGrid | None = None
 
     @classmethod
@@ -70,6 +75,7 @@ class Tuner:
         Failed trials stay failed, unless they are resumed from their checkpoints or restarted.
         `param_space`, if given, may bring new constants for the trials that are yet to be made,
         but must vary the same keys as before. `max_total_size` replaces the stored disk budget.
+        Once `fit` has run with either of them, later restores keep it.
         """
         if resume_errored and restart_errored:
             raise ValueError("Choose one of resume_errored and restart_errored.")
@@ -79,21 +85,28 @@ class Tuner:
             meta = journal.meta()
         if (earlier := meta["trainable"].decode()) != (now := name_of(tuner._trainable)):
             raise ValueError(f"{folder} was run with {earlier}, not with {now}.")
-        tuner._settings = _stored_settings(folder, meta["settings"], param_space)
+        if param_space is not None:
+            _check_same_variables(param_space, Settings.load(folder).param_space)
+            tuner._edits["param_space"] = param_space
         if max_total_size is not None:
-            running = tuner._settings.run_config
-            stored = running.checkpoint_config or CheckpointConfig()
-            running.checkpoint_config = replace(stored, max_total_size=max_total_size)
+            CheckpointConfig(max_total_size=max_total_size)
+            tuner._edits["run_config.checkpoint_config.max_total_size"] = max_total_size
         tuner._restored = folder, RestoreOptions(resume_unfinished, resume_errored, restart_errored)
         return tuner
 
     def fit(self) -> ResultGrid:
         """Run the experiment. A trial's failure does not raise: see `ResultGrid.errors`."""
         launch.refuse_if_reimported()
-        settings = self._settings
-        start = self._restored[1] if self._restored else settings.pack()
-        plan = make_plan(self._trainable, settings)
-        folder = self._restored[0] if self._restored else self._new_folder()
+        start: Start
+        if self._restored:
+            folder, options = self._restored
+            _refuse_earlier_run(folder)
+            start = replace(options, edits=pack_edits(self._edits))
+            plan = make_plan(self._trainable, Settings.load(folder).edited(self._edits))
+        else:
+            start = self._settings.pack()
+            plan = make_plan(self._trainable, self._settings)
+            folder = self._new_folder()
         trials = launch.run(plan, runtime.make_engine(), folder, start)
         self._results = ResultGrid(folder, trials, plan.metric, plan.mode)
         return self._results
@@ -128,10 +141,11 @@ class Tuner:
 
 
 def read_results(path: str | os.PathLike[str]) -> ResultGrid:
+    """A stored run's results. An object that cannot be loaded here is given as readable text."""
     folder = _existing(path)
     with experiment.read(folder) as journal:
-        settings = _stored_settings(folder, journal.meta()["settings"], None)
-        return ResultGrid(folder, journal.trials(), *settings.objective())
+        snapshot = journal.snapshot()
+        return ResultGrid(folder, journal.trials(), snapshot.metric, snapshot.mode)
 
 
 def _existing(path: str | os.PathLike[str], filesystem: None = None) -> Path:
@@ -144,19 +158,18 @@ def _existing(path: str | os.PathLike[str], filesystem: None = None) -> Path:
     return folder
 
 
-def _stored_settings(folder: Path, packed: bytes, param_space: Config | None) -> Settings:
-    try:
-        settings = Settings.unpack(packed)
-    except Exception as error:
-        raise StorageError(
-            f"Cannot load the settings of {folder}: {error!r}. The classes that they name must "
-            "be importable."
-        ) from error
-    if param_space is None:
-        return settings
-    if changed := set(variables(param_space)) ^ set(variables(settings.param_space)):
+def _check_same_variables(given: Config, stored: Config) -> None:
+    if changed := set(variables(given)) ^ set(variables(stored)):
         raise ValueError(
             f"param_space differs from the stored one at {sorted(map(path_name, changed))}. "
             "A restored experiment keeps its search space."
         )
-    return replace(settings, param_space=param_space)
+
+
+def _refuse_earlier_run(path: Path) -> None:
+    if runs.is_earlier_run(path):
+        raise TuneError(
+            f"{path} is an earlier run, which can be read but not run where it is. To go on with "
+            f"it, copy {path.parent}. In the copy, delete the files journal.db*, and rename "
+            f"{path.name} to journal.db (and any {path.name}-wal to journal.db-wal)."
+        )

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class ExperimentAnalysis:
-    """Takes an experiment's folder. A metric and mode that are left out are the experiment's."""
+    """The results of a stored experiment, given its folder or the journal of an earlier run.
+
+    A metric and mode that are left out are the experiment's.
+    """
 
     def __init__(
         self,

@@ -3,13 +3,16 @@
 import dataclasses
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 from tuneyard.common.errors import TuneError, did_you_mean
+from tuneyard.model.checkpoint import local_path
 from tuneyard.tune.compat.analysis import ExperimentAnalysis
 from tuneyard.tune.compat.session import adapt, registered
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+from tuneyard.tune.settings import Settings
 from tuneyard.tune.trainable import with_resources
 from tuneyard.tune.tuner import DEFAULT_STORAGE, Tuner
 
@@ -67,23 +70,22 @@ def run(
         trainable = with_resources(trainable, resources_per_trial)
     tuning, running = _settings(options)
     folder = os.path.join(running.storage_path or DEFAULT_STORAGE, running.name or "")
-    wishes = str(resume).upper().split("+")
-    if resume and (Tuner.can_restore(folder) or wishes[0] != "AUTO"):
+    flags = str(resume).upper().split("+")
+    if resume and (Tuner.can_restore(folder) or flags[0] != "AUTO"):
         again = {
-            "resume_errored": bool({"ERRORED", "ERRORED_ONLY"} & set(wishes)),
-            "restart_errored": any(w.startswith("RESTART") for w in wishes),
+            "resume_errored": bool({"ERRORED", "ERRORED_ONLY"} & set(flags)),
+            "restart_errored": any(w.startswith("RESTART") for w in flags),
         }
-        unfinished = not any(wish.endswith("_ONLY") for wish in wishes)
+        unfinished = not any(flag.endswith("_ONLY") for flag in flags)
         tuner = Tuner.restore(
             folder, trainable, unfinished, again["resume_errored"], again["restart_errored"]
         )
-        # The search goes on as it was stored. How it is run and shown is this call's to say.
-        stored = tuner._settings
-        anew = dataclasses.replace(
-            stored.tune_config, max_concurrent_trials=tuning.max_concurrent_trials
-        )
-        kept = dataclasses.replace(running, stop=stored.run_config.stop)
-        tuner._settings = dataclasses.replace(stored, tune_config=anew, run_config=kept)
+        # The search and its stop condition stay as stored. This call sets how it is run and shown.
+        stop = Settings.load(Path(local_path(folder))).run_config.stop
+        tuner._edits = {
+            "tune_config.max_concurrent_trials": tuning.max_concurrent_trials,
+            "run_config": dataclasses.replace(running, stop=stop),
+        }
     else:
         tuner = Tuner(trainable, param_space=config, tune_config=tuning, run_config=running)
     analysis = ExperimentAnalysis(tuner.fit())

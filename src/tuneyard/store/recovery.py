@@ -1,0 +1,114 @@
+"""Finding the work that a trial's folder has and its journal lacks.
+
+A power cut can take the journal's last commits, and its spare copy is up to a minute old. By then
+`num_to_keep` may have deleted every checkpoint that the journal knows of. So each checkpoint is
+also noted in a log in the trial's folder, from which a restore can take it up.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tuneyard.common.nested import Metrics
+from tuneyard.model.checkpoint import folder_size, published_number
+from tuneyard.model.trial import Progress, StoredCheckpoint, Trial
+from tuneyard.store import files
+
+CHECKPOINT_LOG = ".checkpoints.jsonl"
+
+
+class LostWork(NamedTuple):
+    """What to add to the journal, so that the trial goes on from its newest whole checkpoint."""
+
+    checkpoints: list[StoredCheckpoint]
+    results: dict[int, Metrics]
+    incomplete: list[str]
+    """The names of checkpoints that were cut short, and should be deleted."""
+
+
+def log_checkpoint(trial: Trial, stored: StoredCheckpoint) -> None:
+    record = {**msgspec.structs.asdict(stored), "progress": msgspec.to_builtins(stored.progress)}
+    with open(os.path.join(trial.path, CHECKPOINT_LOG), "ab", buffering=0) as log:
+        # The line break comes first, so that a line that a crash cut short spoils no other.
+        log.write(b"\n" + json.dumps(record).encode())
+
+
+def find_lost_work(trial: Trial, results_in_journal: int) -> LostWork:
+    """Call this before the result files are rebuilt, since it reads them."""
+    present = set(os.listdir(trial.path)) if os.path.isdir(trial.path) else set()
+    if not any(published_number(name) >= trial.next_checkpoint for name in present):
+        return LostWork([], {}, [])
+    results = dict(enumerate(_results_on_disk(trial)[results_in_journal:], trial.steps + 1))
+    whole, incomplete = [], []
+    for stored in sorted(_described(trial, results).values(), key=lambda stored: stored.number):
+        if stored.number >= trial.next_checkpoint and stored.name in present:
+            if folder_size(os.path.join(trial.path, stored.name)) >= stored.size:
+                whole.append(stored)
+            else:
+                incomplete.append(stored.name)
+    if not whole or _is_only_the_last_report(trial, whole[-1], results, present):
+        return LostWork([], {}, incomplete)
+    # A clone's checkpoint has the result of the trial that it was copied from.
+    own = {s.progress.step: s.result for s in whole if s.result.get("trial_id") == trial.trial_id}
+    wanted = range(trial.steps + 1, whole[-1].progress.step + 1)
+    found = {step: result for step, result in sorted((own | results).items()) if step in wanted}
+    return LostWork(whole, found, incomplete)
+
+
+def unknown_trial_folders(folder: Path, trials: list[Trial]) -> dict[str, Path]:
+    """The folders of trials that the journal has no record of, by trial id."""
+    known = {os.path.basename(trial.path) for trial in trials}
+    found = {}
+    for name in sorted(set(os.listdir(folder)) - known):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
+            found[next(files.read_results(str(folder / name)))["trial_id"]] = folder / name
+    return found
+
+
+def has_same_config(trial: Trial, folder: Path) -> bool:
+    params = folder / files.PARAMS_FILE
+    return params.is_file() and params.read_bytes() == files.params_text(trial).encode()
+
+
+def _is_only_the_last_report(
+    trial: Trial, newest: StoredCheckpoint, results: dict[int, Metrics], present: set[str]
+) -> bool:
+    """Whether the driver merely died in the middle of a report, which it never acknowledged.
+
+    That step is better run again, because the scheduler and the stopper have not seen its result.
+    """
+    can_resume = trial.resume_point is None or trial.resume_point.name in present
+    went_on = max(results, default=0) > newest.progress.step
+    return newest.number == trial.next_checkpoint and can_resume and not went_on
+
+
+def _results_on_disk(trial: Trial) -> list[Metrics]:
+    """The lines of `result.json`, up to the first that is damaged or not ours."""
+    results = []
+    with contextlib.suppress(ValueError):
+        for result in files.read_results(trial.path):
+            if not (isinstance(result, dict) and result.get("trial_id") == trial.trial_id):
+                break
+            results.append({key: value for key, value in result.items() if key != "config"})
+    return results
+
+
+def _described(trial: Trial, results: dict[int, Metrics]) -> dict[str, StoredCheckpoint]:
+    """The checkpoints that the folder's files describe, by name."""
+    described = {}
+    # Format 1 kept no log, but a result names the checkpoint that came with it.
+    for step, result in results.items():
+        if name := result.get("checkpoint_dir_name"):
+            progress = Progress(step, step, result["time_total_s"])
+            size = folder_size(os.path.join(trial.path, name))
+            described[name] = StoredCheckpoint(published_number(name), name, size, progress, result)
+    log = Path(trial.path, CHECKPOINT_LOG)
+    for line in log.read_bytes().splitlines() if log.exists() else ():
+        with contextlib.suppress(ValueError, msgspec.ValidationError):
+            stored = msgspec.convert(json.loads(line), StoredCheckpoint)
+            described[stored.name] = stored
+    return described

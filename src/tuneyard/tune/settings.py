@@ -1,0 +1,95 @@
+"""A Tuner's settings, and their way into and out of the journal."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tuneyard.common import pickling
+from tuneyard.common.nested import DEFAULT_METRIC, Config
+from tuneyard.policies.callback import Callback
+from tuneyard.store import experiment, values
+from tuneyard.store.journal import cannot_load
+from tuneyard.store.values import Stored, UnloadableError
+from tuneyard.tune.config import RunConfig, TuneConfig
+
+_CALLER_OF_FIT = 5
+_ADVICE = "It is stored for Tuner.restore(). A __getstate__ method can leave that part out."
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a `Tuner` is given besides the trainable, which a restore is given anew."""
+
+    param_space: Config
+    tune_config: TuneConfig
+    run_config: RunConfig
+
+    @classmethod
+    def load(cls, folder: Path) -> "Settings":
+        """A stored experiment's settings: its first ones, with every recorded edit applied."""
+        try:
+            with experiment.read(folder) as journal:
+                settings = cls(**values.decode(journal.settings()))
+                for edit in journal.edits():
+                    settings = settings.edited({edit.setting: values.decode(edit.value)})
+        except UnloadableError as error:
+            raise cannot_load("the settings", folder, error) from error
+        return settings
+
+    def edited(self, edits: Mapping[str, Any]) -> "Settings":
+        """A copy with new values at dotted paths, such as "tune_config.num_samples"."""
+        settings = self
+        for setting, value in edits.items():
+            settings = _replaced(settings, setting, value)
+        return settings
+
+    def objective(self) -> tuple[str | None, str | None]:
+        """The metric and mode by which trials are ranked, wherever the user gave them."""
+        config = self.tune_config
+        metric, mode = config.metric, config.mode
+        for policy in (config.scheduler, config.search_alg):
+            its_metric = getattr(policy, "metric", None)
+            its_mode = getattr(policy, "mode", None) or getattr(policy, "_mode", None)
+            if isinstance(its_metric, str | None) and isinstance(its_mode, str | None):
+                metric = metric or its_metric
+                mode = mode or (its_mode if its_metric in (metric, None) else None)
+        return metric or (DEFAULT_METRIC if mode else None), mode
+
+    def pack(self) -> Stored:
+        return _encode(
+            {**vars(self), "run_config": _storable(self.run_config)}, "the Tuner's settings"
+        )
+
+
+def pack_edits(edits: Mapping[str, Any]) -> dict[str, Stored]:
+    return {
+        setting: _encode(_storable(value) if isinstance(value, RunConfig) else value, setting)
+        for setting, value in edits.items()
+    }
+
+
+def _replaced(settings: Any, path: str, value: Any) -> Any:
+    name, _, rest = path.partition(".")
+    new = _replaced(getattr(settings, name), rest, value) if rest else value
+    return replace(settings, **{name: new})
+
+
+def _encode(value: Any, what: str, advice: str = _ADVICE) -> Stored:
+    with pickling.blaming(value, what, advice):
+        return values.encode(value)
+
+
+def _storable(run_config: RunConfig) -> RunConfig:
+    """A copy without the parts that cannot be stored, or that a restore does not bring back."""
+    callbacks = []
+    for callback in run_config.callbacks or ():
+        try:
+            _encode(callback, type(callback).__name__, "")
+            callbacks.append(callback)
+        except TypeError as error:
+            # A callback's state is stored under its position, so the others must keep theirs.
+            callbacks.append(Callback())
+            warnings.warn(f"{error} A restored run will be without it.", stacklevel=_CALLER_OF_FIT)
+    return replace(run_config, callbacks=callbacks, progress_reporter=None, sync_config=None)
