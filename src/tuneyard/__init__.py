@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tuneyard.common import old_names
 from tuneyard.common.lazy import on_first_use
 
 if TYPE_CHECKING:
@@ -27,3 +28,4 @@ __getattr__ = on_first_use(
         "tune": "tuneyard.tune",
     },
 )
+old_names.install()

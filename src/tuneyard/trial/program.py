@@ -84,14 +84,16 @@ def launch_setting() -> dict[str, Any]:
     }
 
 
-def write_payload(value: Any, what: str, path: Path) -> list[str]:
+def write_payload(
+    value: Any, what: str, path: Path, pickler: type[pickling.Packer] = pickling.Packer
+) -> list[str]:
     """Pickle a value once for all its processes, and return the modules that it refers to.
 
     Large arrays follow the pickle as they are, so that trials map them and share their memory.
     """
     buffers: list[memoryview] = []
     with path.open("wb") as file:
-        packer = pickling.Packer(file, pickling.setting_aside(buffers, _SMALL_BUFFER))
+        packer = pickler(file, pickling.setting_aside(buffers, _SMALL_BUFFER))
         advice = "It goes to another process: create that object there instead."
         with pickling.blaming(value, what, advice):
             packer.dump_with_names(value)

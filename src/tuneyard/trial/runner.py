@@ -12,8 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from tuneyard.common import pickling
 from tuneyard.common.nested import DEFAULT_METRIC, Config
 from tuneyard.common.plain import plain
 from tuneyard.core.lifecycle import Outcome
@@ -125,7 +124,7 @@ def describe(error: BaseException, launch_folder: str) -> Failure:
         print(details, file=sys.stderr)
     pickled = None
     with contextlib.suppress(Exception):
-        pickled = cloudpickle.dumps(error)
+        pickled = pickling.pack_for_storage(error, "the exception")
     words = " ".join(line.strip() for line in traceback.format_exception_only(error))
     summary = words.partition(" Traceback (most recent call last)")[0]
     return Failure(

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from tuneyard.common.errors import ServiceError, did_you_mean
+from tuneyard.common.pickling import StoragePacker
 from tuneyard.model.checkpoint import STAGING_PREFIX
 from tuneyard.transport import wire
 from tuneyard.trial.messages import Address, Answer, AsService, ServiceRequest
@@ -86,7 +87,8 @@ def find_service(
     if (answer := directory.ask(wanted)) == Answer():
         payload = Path(directory.folder, f"{STAGING_PREFIX}{os.urandom(6).hex()}")
         try:
-            write_payload((cls, args, dict(kwargs or {})), f"the service {name!r}", payload)
+            spec = cls, args, dict(kwargs or {})
+            write_payload(spec, f"the service {name!r}", payload, StoragePacker)
             answer = directory.ask(replace(wanted, payload=str(payload)))
         finally:
             payload.unlink(missing_ok=True)
