@@ -19,6 +19,7 @@ from tuneyard.agent.messages import (
     ToAgent,
 )
 from tuneyard.agent.remote.main import Boot, Hello, Quit, Serve, Terminated, from_remote
+from tuneyard.common import big_ints
 from tuneyard.common.errors import StorageError
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import Share
@@ -81,7 +82,7 @@ class RemoteAgents:
             self._homes[attempt] = remote
             remote.attempts[attempt] = time.monotonic()
         if home := self._homes.get(attempt):
-            self._hub.send(home.name, msgpack.encode(message))
+            self._hub.send(home.name, big_ints.encode(message))
 
     def poll(self, timeout: float) -> list[FromAgent]:
         for name, payload in self._arrivals(0 if self._news else timeout):

@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import msgpack
 
+from tuneyard.common import big_ints
+
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("!I")
@@ -37,7 +39,7 @@ class Channel(Generic[T]):
 
     def send(self, *messages: Any, fds: Sequence[int] = ()) -> None:
         """The descriptors become the channel's to close."""
-        bodies = map(msgpack.encode, messages)
+        bodies = map(big_ints.encode, messages)
         data = b"".join([_LENGTH.pack(len(body)) + body for body in bodies])
         self._outgoing.append((memoryview(data), fds))
         self.flush()

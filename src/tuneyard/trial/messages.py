@@ -2,6 +2,7 @@
 
 from msgspec import Struct, msgpack
 
+from tuneyard.common import big_ints
 from tuneyard.common.nested import Metrics
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import Request
@@ -237,5 +238,5 @@ ForDriver = (
 )
 FromTrial = ForDriver | Imported | Ended
 
-to_trial: "msgpack.Decoder[ToTrial]" = msgpack.Decoder(ToTrial)
-from_trial: "msgpack.Decoder[FromTrial]" = msgpack.Decoder(FromTrial)
+to_trial: "msgpack.Decoder[ToTrial]" = msgpack.Decoder(ToTrial, ext_hook=big_ints.ext_hook)
+from_trial: "msgpack.Decoder[FromTrial]" = msgpack.Decoder(FromTrial, ext_hook=big_ints.ext_hook)

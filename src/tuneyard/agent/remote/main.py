@@ -18,6 +18,7 @@ from tuneyard.agent.agent import Agent
 from tuneyard.agent.gpu import nvml
 from tuneyard.agent.messages import ExternalMemory, FromAgent, Launch, Reshare, ToAgent
 from tuneyard.agent.monitor import Machine
+from tuneyard.common import big_ints
 from tuneyard.core.resources import Share
 from tuneyard.system import hardware
 from tuneyard.transport.channel import Channel
@@ -62,8 +63,8 @@ class Quit(Message, frozen=True):
 ToRemote = ToAgent | Serve | Quit
 FromRemote = FromAgent | Hello | Terminated | Quit
 
-to_remote: "msgpack.Decoder[ToRemote]" = msgpack.Decoder(ToRemote)
-from_remote: "msgpack.Decoder[FromRemote]" = msgpack.Decoder(FromRemote)
+to_remote: "msgpack.Decoder[ToRemote]" = msgpack.Decoder(ToRemote, ext_hook=big_ints.ext_hook)
+from_remote: "msgpack.Decoder[FromRemote]" = msgpack.Decoder(FromRemote, ext_hook=big_ints.ext_hook)
 
 _WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
 _TICK = 0.1
@@ -143,7 +144,7 @@ class _Remote:
                 )
             for said in heard:
                 if not isinstance(said, ExternalMemory):
-                    self._spoke.send(msgpack.encode(said))
+                    self._spoke.send(big_ints.encode(said))
                 elif wait_for_memory:
                     self._spoke.send(msgpack.encode(ExternalMemory(_renamed(said.share, numbers))))
 
