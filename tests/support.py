@@ -13,7 +13,7 @@ import psutil
 from tuneyard import tune
 from tuneyard.core.lifecycle import Phase
 from tuneyard.policies.scheduler import TrialScheduler
-from tuneyard.store import database
+from tuneyard.store import experiment
 
 MARK = "TUNEYARD_TEST_RUN"
 
@@ -106,8 +106,8 @@ def restarts(log):
 
 def story(folder):
     """Every event, in order, as (trial, phase or kind of event, reason)."""
-    with database.snapshot(folder / "journal.db") as connection:
-        return connection.execute("SELECT trial, phase, reason FROM events").fetchall()
+    with experiment.read(folder) as journal:
+        return [(event.trial, event.kind, event.reason) for event in journal.events()]
 
 
 def changes_of_phase(folder):
