@@ -3,6 +3,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import json
 import math
 import threading
 from pathlib import Path
@@ -11,11 +12,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import history
+from support import history, report_with_state
+from typer.testing import CliRunner
 
 import tuneyard
 from tuneyard import tune
+from tuneyard.cli import app
 from tuneyard.common.plain import plain
+from tuneyard.store.readable import readable
 from tuneyard.tune.schedulers import ASHAScheduler
 
 
@@ -182,3 +186,53 @@ def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
     assert Path(result.path, "progress.csv").read_text().split("\n")[1][:16] == "'=cmd(),-1.5,-2,"
     assert "'=key" in pd.read_csv(Path(result.path, "progress.csv"))
     assert result.metrics_dataframe["=key"][0] == "=cmd()"
+
+
+def test_large_seeds_are_exact_everywhere(sweep, folder):
+    def train(config):
+        numbers = {"used": config["seed"], "timesteps_this_iter": 2**70}
+        report_with_state(numbers | {"unsigned": np.uint64(2**64 - 1)}, None)
+
+    seeds = [12345678901234567891, -(2**63) - 1, 2**128 + 1]
+    live = sweep(train, {"seed": tune.grid_search(seeds)})
+    for results in (live, tune.Tuner.restore(folder, train).get_results()):
+        for seed, result in zip(seeds, results, strict=True):
+            params = json.loads(Path(result.path, "params.json").read_text())
+            seen = [params["seed"], history(result, "config")[0]["seed"], *history(result, "used")]
+            seen += [result.metrics["used"], result.best_checkpoints[0][1]["used"]]
+            assert [*seen, result.config["seed"]] == [seed] * 6
+            assert result.metrics["unsigned"] == 2**64 - 1
+    assert str(2**128 + 1) in CliRunner().invoke(app, ["status", str(folder), "--json"]).output
+
+
+@pytest.mark.parametrize(
+    "bulk",
+    [
+        lambda: np.ones((300, 300)),
+        lambda: {f"word{i}": i for i in range(50_000)},
+        lambda: {f"layer{i}": [0.5] * 900 for i in range(100)},
+        lambda: [["x" * 900] * 30] * 30,
+    ],
+)
+def test_a_bulky_config_is_abridged_and_its_small_values_are_kept(bulk):
+    value = bulk()
+    for config in ({"data": {"bulk": value, "lr": 0.1}}, {"data": {"lr": 0.1}, "bulk": value}):
+        shown = readable(config)
+        assert len(json.dumps(shown)) < 30_000
+        assert shown["data"]["lr"] == 0.1
+    if isinstance(value, dict):
+        assert len(json.dumps(readable(value))) < 30_000
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"param_space": {f"p{i}": tune.grid_search(range(10)) for i in range(20)}},
+        {"param_space": {"a": tune.grid_search(range(10**20)), "b": tune.choice(range(10**20))}},
+        {"param_space": {"a": tune.qrandint(0, 10**30, 2)}, "num_samples": 10**30},
+    ],
+)
+def test_more_trials_than_can_be_counted_run_until_they_are_stopped(sweep, options):
+    enough = tune.stopper.ExperimentPlateauStopper("loss", top=2)
+    results = sweep(lambda config: {"loss": 1}, stop=enough, **options)
+    assert (results.num_terminated >= 2, results.num_errors) == (True, 0)

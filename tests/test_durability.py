@@ -236,7 +236,8 @@ def test_a_moved_experiment_goes_on_from_the_checkpoints_that_are_left(sweep, fo
     with pytest.raises(ConnectionAbortedError):
         sweep(train, callbacks=[Crash(tmp_path / "crashed", 2)])
     moved = folder.rename(tmp_path / "odd name?#%")
-    shutil.rmtree(next(moved.glob("*/checkpoint_000001")))
+    for checkpoint in moved.glob("*/checkpoint_00000[12]"):
+        shutil.rmtree(checkpoint)
     [result] = tune.Tuner.restore(moved, train).fit()
     assert history(result, "iterations_since_restore") == [1, 1, 2]
     assert Path(result.checkpoint.path).is_relative_to(moved)

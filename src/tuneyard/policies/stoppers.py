@@ -200,6 +200,7 @@ class ExperimentPlateauStopper(Stopper):
         self._metric, self._mode = metric, mode
         self._std, self._top, self._patience = std, top, patience
         self._best: list[float] = []
+        self._best_trials = ()
         self._flat_for = 0
 
     def __call__(self, trial_id: str, result: Metrics) -> bool:

@@ -1,6 +1,7 @@
 """Model-based search, by Optuna."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ class OptunaSearch(Searcher):
     _saved = (
         "_sampler",
         "_history",
+        "_study_attrs",
         "_numbers",
         "_failed",
         "_primed",
@@ -67,6 +69,9 @@ class OptunaSearch(Searcher):
         self._storage = storage
         self._study: optuna.Study | None = None
         self._history: Table[int, FrozenTrial] = Table()
+        self._study_attrs: Table[str, Any] = Table()
+        """What samplers keep in the study itself, such as QMC's place in its sequence."""
+        self._memory: optuna.storages.InMemoryStorage | None = None
         self._numbers: dict[str, int] = {}
         self._asked: dict[str, optuna.Trial] = {}
         self._failed: Table[str, int] = Table()
@@ -118,7 +123,8 @@ class OptunaSearch(Searcher):
         trial = self._asked[trial_id] = self.study.ask()
         config = self._sample(trial)
         self._numbers[trial_id] = trial.number
-        self._history[trial.number] = _record(trial, TrialState.RUNNING)
+        self._history[trial.number] = copy.copy(self.study.get_trials(deepcopy=False)[trial.number])
+        self._note_study_attrs()
         return config
 
     def on_trial_result(self, trial_id: str, result: Metrics) -> None:
@@ -166,7 +172,10 @@ class OptunaSearch(Searcher):
         vars(self).update(state, _study=None, _asked={})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_study": None, "_asked": {}}
+        return {**vars(self), "_study": None, "_memory": None, "_asked": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_study_attrs": Table(), **state})  # Format 1 did not have it.
 
     def _arguments(self) -> dict[str, Any]:
         space = self._space.as_given() if isinstance(self._space, OptunaSpace) else self._space
@@ -189,9 +198,10 @@ class OptunaSearch(Searcher):
             self._history[asked] = self.study.tell(asked, values, state, skip_if_finished=True)
 
     def _open_study(self) -> optuna.Study:
+        self._memory = None if self._storage else optuna.storages.InMemoryStorage()
         with quiet():
             study = optuna.create_study(
-                storage=self._storage,
+                storage=self._storage or self._memory,
                 sampler=self._sampler,
                 study_name=self._study_name,
                 directions=[
@@ -202,7 +212,18 @@ class OptunaSearch(Searcher):
         # A storage of the user's has kept its own trials. Otherwise they come from our history.
         present = len(study.get_trials(deepcopy=False))
         study.add_trials(trial for asked, trial in self._history.items() if asked >= present)
+        if self._memory:
+            study_id = self._memory.get_study_id_from_name(self._study_name)
+            for key, value in self._study_attrs.items():
+                self._memory.set_study_system_attr(study_id, key, value)
         return study
+
+    def _note_study_attrs(self) -> None:
+        if self._memory:
+            study_id = self._memory.get_study_id_from_name(self._study_name)
+            for key, value in self._memory.get_study_system_attrs(study_id).items():
+                if self._study_attrs.get(key) != value:
+                    self._study_attrs[key] = value
 
     def _prime(self) -> None:
         if not self._primed:
@@ -222,15 +243,6 @@ class OptunaSearch(Searcher):
         if not isinstance(constants, dict | None):
             raise TypeError(f"A space function may return a dict or None, not {constants!r}.")
         return merge(unflatten(trial.params), constants or {})
-
-
-def _record(trial: optuna.Trial, state: TrialState) -> FrozenTrial:
-    return optuna.trial.create_trial(
-        state=state,
-        params=trial.params,
-        distributions=trial.distributions,
-        user_attrs=trial.user_attrs,
-    )
 
 
 @contextlib.contextmanager
