@@ -185,6 +185,14 @@ def test_a_users_callback_still_holds_the_scheduler_that_is_in_use():
     assert callback.scheduler is scheduler
 
 
+def test_objects_that_share_a_part_still_do_and_the_rest_are_pickled_apart():
+    weights = numpy.ones(2)
+    stored = values.encode([Watches(weights), Watches(numpy.ones(2)), Watches([weights]), Watches])
+    model, other, optimizer, _ = values.decode(stored)
+    assert optimizer.scheduler[0] is model.scheduler is not other.scheduler
+    assert len(stored.pickles) == 3
+
+
 def test_only_the_object_whose_module_is_missing_becomes_text(sweep, folder, library, monkeypatch):
     library("vanishing", "class Net:\n    def __repr__(self):\n        return 'Net(depth=3)'")
     space = {"nested": {"net": __import__("vanishing").Net(), "type": int}, "shape": (1, 2)}

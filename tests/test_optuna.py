@@ -120,6 +120,21 @@ def test_a_restored_search_goes_on_as_if_never_interrupted(sweep, folder, tmp_pa
     assert [result.config for result in tune.Tuner.restore(folder, train).fit()] == expected
 
 
+def test_a_restored_search_keeps_the_nodes_that_a_hyperopt_space_shares(sweep, folder, tmp_path):
+    import hyperopt
+
+    from tuneyard.tune.search.hyperopt import HyperOptSearch
+
+    def train(config):
+        return {"loss": config["twice"] - 2 * config["x"]}
+
+    x = hyperopt.hp.uniform("x", 0, 1)
+    options = {"metric": "loss", "mode": "min", "callbacks": [Crash(tmp_path / "crashed", 0)]}
+    with pytest.raises(ConnectionAbortedError):
+        sweep(train, search_alg=HyperOptSearch({"x": x, "twice": 2 * x}), num_samples=4, **options)
+    assert [r.metrics["loss"] for r in tune.Tuner.restore(folder, train).fit()] == [0] * 4
+
+
 def test_a_sampler_that_has_tried_everything_ends_the_experiment(sweep):
     searcher = OptunaSearch(sampler=optuna.samplers.GridSampler({"x": [1, 2, 3]}))
     options = {"metric": "x", "mode": "min", "num_samples": 10, "max_concurrent_trials": 1}

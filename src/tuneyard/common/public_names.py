@@ -35,7 +35,7 @@ UNEXPORTED = {
     "UserState": "tuneyard.common.state:UserState",
     "from_main": "tuneyard.common.pickling:_from_main",
     "optuna_object": "tuneyard.store.optuna_objects:build",
-    "reference": "tuneyard.store.values:reference",
+    "reference": "tuneyard.store.pickles:reference",
 }
 """What stored objects need but no public module exports, with where each is defined today.
 `STORED_MODULE` serves these names. When you move or rename one, change only its value here."""

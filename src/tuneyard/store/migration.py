@@ -26,7 +26,7 @@ from tuneyard.common.state import Table, UserState
 from tuneyard.model.history import Reason
 from tuneyard.model.status import StatusSnapshot
 from tuneyard.model.trial import Trial
-from tuneyard.store import database, files, schema, values
+from tuneyard.store import database, files, pickles, schema, values
 from tuneyard.store.journal import Configs, Journal, cannot_load
 from tuneyard.store.states import POLICIES
 from tuneyard.store.values import Reference, Stored, UnloadableError
@@ -210,7 +210,7 @@ def _load(pickled: bytes, references: _StateReferences | None = None) -> Any:
     try:
         return _Unpickler(pickled, references).load()
     except Exception as error:
-        values.check_intact(pickled)
+        pickles.check_intact(pickled)
         raise UnloadableError(repr(error)) from error
 
 

@@ -9,25 +9,24 @@ can still be read where that object's module is missing.
 import datetime
 import functools
 import inspect
-import io
-import pickle
-import pickletools
 import pkgutil
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import PosixPath
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct, msgpack
 
-from tuneyard.common import big_ints, pickling
+from tuneyard.common import big_ints
 from tuneyard.common.public_names import STORED_MODULE, public_name
 from tuneyard.common.state import Stateful, UserState, is_built_in
-from tuneyard.store import optuna_objects
+from tuneyard.store import optuna_objects, pickles
 
 _MAX_READABLE = 500
+_MAX_PICKLES = 100
+"""A value with more objects than this, such as a data set, gets one pickle, which is faster."""
 
 
 class Items(Struct, tag="items"):
@@ -74,10 +73,11 @@ class Call(Struct, tag="call", omit_defaults=True):
 
 
 class Pickle(Struct, tag="pickle"):
-    """A user's object: which of the value's pickles holds it, and how it prints."""
+    """A user's object: how it prints, which of the value's pickles holds it, and where in that."""
 
-    number: int
     readable: str
+    number: int = 0
+    index: int = 0
 
 
 class Reference(Struct, tag="reference"):
@@ -145,7 +145,8 @@ class UnloadableError(Exception):
 
 def encode(value: Any, references: References | None = None) -> Stored:
     encoder = _Encoder(references)
-    return Stored(msgpack.encode(encoder.node(value)), encoder.pickles)
+    root, pickled = encoder.node(value), encoder.finish()
+    return Stored(msgpack.encode(root), pickled)
 
 
 def decode(stored: Stored, references: References | None = None, *, strict: bool = True) -> Any:
@@ -153,25 +154,19 @@ def decode(stored: Stored, references: References | None = None, *, strict: bool
     return _Decoder(stored.pickles, references, strict).value(_decode_tree(stored.tree))
 
 
-def reference(kind: str, name: Any) -> NoReturn:
-    """Stands for a `Reference` inside a pickle. `_Unpickler` swaps in a working function."""
-    raise pickle.UnpicklingError("Only the journal that holds this object can load it.")
+class _UserObject(NamedTuple):
+    """An object that is yet to be pickled. `position` is how many nodes end before its own."""
 
-
-def check_intact(pickled: bytes) -> None:
-    """Tell a damaged pickle from one that needs a missing module, without running it."""
-    try:
-        for _ in pickletools.genops(pickled):
-            pass
-    except ValueError as error:
-        raise msgspec.DecodeError(f"a pickle is corrupt: {error}") from error
+    value: Any
+    node: Pickle
+    position: int
 
 
 class _Encoder:
     """Makes the tree and the pickles of one value."""
 
     def __init__(self, references: References | None) -> None:
-        self.pickles: list[bytes] = []
+        self._objects: list[_UserObject] = []
         self._references = references
         self._finished: dict[int, tuple[int, Any]] = {}
         """By id: the index for a `Repeat`, and the object, so that its id is not used again."""
@@ -200,11 +195,36 @@ class _Encoder:
         self._count += 1
         return node
 
-    def refer(self, value: Any) -> Reference | None:
-        """For pickles, so that a user's callback still holds the very scheduler that is in use."""
-        if isinstance(value, Stateful) and id(value) in self._finished:
-            return Reference("repeat", self._finished[id(value)][0])
-        return self._references.refer(value) if self._references else None
+    def finish(self) -> list[bytes]:
+        """Pickle the users' objects, and tell each one's node where it is.
+
+        Each gets a pickle of its own. Only those that share a part, as a model and its optimizer
+        do, go into one together, since they would otherwise come back with a copy each.
+        """
+        groups, together = [], self._objects
+        if len(self._objects) <= _MAX_PICKLES:
+            apart = [([each], self._pickler([each])) for each in self._objects]
+            sharing = pickles.sharing_parts([pickler for _, pickler in apart])
+            groups = [group for index, group in enumerate(apart) if index not in sharing]
+            together = [self._objects[index] for index in sharing]
+        if together:
+            groups.append((together, self._pickler(together)))
+        for number, (group, _) in enumerate(groups):
+            for index, each in enumerate(group):
+                each.node.number, each.node.index = number, index
+        return [pickler.pickled for _, pickler in groups]
+
+    def _pickler(self, group: list[_UserObject]) -> pickles.Pickler:
+        def refer(value: Any) -> tuple[str, int | str] | None:
+            # A user's callback that holds the scheduler must get the very one that is in use. That
+            # is possible if the scheduler is loaded before this pickle is.
+            if isinstance(value, Stateful) and id(value) in self._finished:
+                index = self._finished[id(value)][0]
+                return ("repeat", index) if index < group[0].position else None
+            found = self._references.refer(value) if self._references else None
+            return (found.kind, found.name) if found else None
+
+        return pickles.Pickler([each.value for each in group], refer)
 
     def _as_data(self, value: Any) -> Node:
         kind = type(value)
@@ -235,22 +255,22 @@ class _Encoder:
         return {name: self.node(value) for name, value in values.items()}
 
     def _pickle(self, value: Any) -> Pickle:
-        file = io.BytesIO()
-        _Pickler(file, self.refer).dump(value)
-        self.pickles.append(file.getvalue())
-        return Pickle(len(self.pickles) - 1, _readable(value))
+        node = Pickle(_readable(value))
+        self._objects.append(_UserObject(value, node, self._count))
+        return node
 
 
 class _Decoder:
     """Makes one value from its tree and pickles."""
 
     def __init__(
-        self, pickles: Sequence[bytes], references: References | None, strict: bool
+        self, pickled: Sequence[bytes], references: References | None, strict: bool
     ) -> None:
-        self._pickles = pickles
+        self._pickles = pickled
         self._references = references
         self._strict = strict
         self._finished: list[Any] = []
+        self._loaded: dict[int, list[Any]] = {}
 
     def value(self, node: Node) -> Any:
         if not isinstance(node, Struct):
@@ -279,8 +299,8 @@ class _Decoder:
                 return numbers[0] if shape is None else numbers.reshape(shape).copy()
             case Call(name, arguments, state):
                 return self._call(name, self._named(arguments), self._named(state))
-            case Pickle(number, readable):
-                return self._unpickle(number, readable)
+            case Pickle():
+                return self._unpickle(node)
 
     def _values(self, nodes: list[Node]) -> list[Any]:
         return [self.value(node) for node in nodes]
@@ -299,14 +319,17 @@ class _Decoder:
             made.set_state(state)
         return made
 
-    def _unpickle(self, number: int, readable: str) -> Any:
-        if number >= len(self._pickles):
-            raise msgspec.DecodeError(f"the pickle of {readable} is missing")
-        try:
-            return _Unpickler(self._pickles[number], self._resolve).load()
-        except Exception as error:
-            check_intact(self._pickles[number])
-            return self._cannot_load(readable, error)
+    def _unpickle(self, node: Pickle) -> Any:
+        if node.number >= len(self._pickles):
+            raise msgspec.DecodeError(f"the pickle of {node.readable} is missing")
+        if node.number not in self._loaded:
+            pickled = self._pickles[node.number]
+            try:
+                self._loaded[node.number] = pickles.Unpickler(pickled, self._resolve).load()
+            except Exception as error:
+                pickles.check_intact(pickled)
+                return self._cannot_load(node.readable, error)
+        return self._loaded[node.number][node.index]
 
     def _cannot_load(self, readable: str, error: Exception) -> str:
         if self._strict:
@@ -318,37 +341,6 @@ class _Decoder:
             return self._finished[name]
         assert self._references
         return self._references.resolve(kind, name)
-
-
-class _Pickler(pickling.StoragePickler):
-    """Pickles a user's object. What it holds of the experiment's, or of Optuna's, stays data."""
-
-    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Reference | None]) -> None:
-        super().__init__(file)
-        self._refer = refer
-
-    def reducer_override(self, value: Any) -> Any:
-        if found := self._refer(value):
-            return reference, (found.kind, found.name)
-        if arguments := optuna_objects.describe(value):
-            return functools.partial(optuna_objects.build, **arguments), ()
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    """Loads what `_Pickler` wrote, and turns each `reference` into the object that it means."""
-
-    def __init__(self, pickled: bytes, resolve: Callable[[str, Any], Any]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._resolve = resolve
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return self._find_public if found is pkgutil.resolve_name else found
-
-    def _find_public(self, name: str) -> Any:
-        found = pkgutil.resolve_name(name)
-        return self._resolve if found is reference else found
 
 
 _signature: Callable[[Any], inspect.Signature] = functools.cache(inspect.signature)
