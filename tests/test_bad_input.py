@@ -58,6 +58,7 @@ def test_metrics_become_plain_values(value, expected):
     assert repr(plain(value)) == repr(expected)
 
 
+@pytest.mark.slow
 def test_tensors_and_non_finite_values_reach_the_driver_as_numbers(sweep):
     def train(config):
         tune.report({"loss": torch.tensor(2.0, requires_grad=True), 7: math.inf, "n": math.nan})
@@ -67,6 +68,7 @@ def test_tensors_and_non_finite_values_reach_the_driver_as_numbers(sweep):
     assert math.isnan(history(result, "n")[0])
 
 
+@pytest.mark.slow
 def test_a_report_past_the_limits_is_refused_by_key(sweep):
     def train(config):
         loop = {}
@@ -95,6 +97,7 @@ def test_an_unpicklable_trainable_is_named_before_anything_starts(sweep, folder)
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_an_unpicklable_callback_still_runs(sweep):
     class Waiter(tune.Callback):
         def __init__(self):
@@ -140,23 +143,27 @@ def test_a_function_cannot_be_told_when_to_checkpoint(sweep):
         sweep(lambda config: 0, checkpoint_frequency=1)
 
 
+@pytest.mark.slow
 def test_an_option_without_effect_is_ignored_with_one_warning(sweep):
     with pytest.warns(UserWarning, match="ignores reuse_actors") as caught:
         sweep(lambda config: 0, reuse_actors=True, num_samples=3)
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [1, -1])
 def test_a_metric_that_never_appears_ends_the_run(sweep, samples):
     with pytest.raises(tune.TuneError, match=r"'val_los'.*Did you mean 'val_loss'"):
         sweep(lambda config: {"val_loss": 1}, metric="val_los", mode="min", num_samples=samples)
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_not_a_number_is_named(sweep):
     with pytest.raises(tune.TuneError, match=r"as a number, not as '0\.5'"):
         sweep(lambda config: {"loss": "0.5"}, metric="loss", mode="min")
 
 
+@pytest.mark.slow
 def test_a_misspelt_stop_key_is_named_while_the_trial_runs(sweep, caplog):
     def train(config):
         while True:
@@ -166,6 +173,7 @@ def test_a_misspelt_stop_key_is_named_while_the_trial_runs(sweep, caplog):
     assert caplog.text.count("Did you mean 'accuracy'") == 1
 
 
+@pytest.mark.slow
 def test_a_metric_need_not_be_in_every_result(sweep, caplog):
     def train(config):
         for metrics in ({"train": 1}, {"val": config["v"]}, {"val": None}):
@@ -177,6 +185,7 @@ def test_a_metric_need_not_be_in_every_result(sweep, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
     def train(config):
         return {"=key": "=cmd()", "signed": "-1.5", "number": -2}
@@ -188,6 +197,7 @@ def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
     assert result.metrics_dataframe["=key"][0] == "=cmd()"
 
 
+@pytest.mark.slow
 def test_large_seeds_are_exact_everywhere(sweep, folder):
     def train(config):
         numbers = {"used": config["seed"], "timesteps_this_iter": 2**70}
@@ -205,6 +215,7 @@ def test_large_seeds_are_exact_everywhere(sweep, folder):
     assert str(2**128 + 1) in CliRunner().invoke(app, ["status", str(folder), "--json"]).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bulk",
     [
@@ -224,6 +235,7 @@ def test_a_bulky_config_is_abridged_and_its_small_values_are_kept(bulk):
         assert len(json.dumps(readable(value))) < 30_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -52,6 +52,7 @@ def stored(folder):
     return tune.Tuner.restore(folder, train).get_results()
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_loses_and_doubles_nothing(script, tmp_path, folder):
     trials, steps, kills = 12, 60, 12
     program = script(f"    TRIALS, STEPS = {trials}, {steps}" + RESUMABLE)
@@ -87,6 +88,7 @@ def test_kill_9_at_random_moments_loses_and_doubles_nothing(script, tmp_path, fo
         seen.add((what, n, step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 143)])
 def test_a_signal_saves_stops_and_says_how_to_go_on(script, tmp_path, folder, how, status):
     program = script("""
@@ -128,6 +130,7 @@ def test_a_handler_of_the_users_is_left_alone(script):
     assert output == "mine\n1 default_int_handler\n"
 
 
+@pytest.mark.slow
 def test_restore_brings_back_the_searcher_and_the_scheduler(sweep, folder, tmp_path):
     def climb(config):
         for step in range(load_state(default=0) + 1, 10):
@@ -184,6 +187,7 @@ class Tally(tune.Callback):
         self.count = state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ByAttributes, ByFile])
 def test_a_users_searcher_and_callback_come_back(sweep, folder, tmp_path, kind):
     callbacks = [Tally(tmp_path / "count"), Crash(tmp_path / "crashed", 7)]
@@ -208,6 +212,7 @@ def test_steps_run_again_replace_the_old_ones_which_are_kept_aside(sweep):
     assert [json.loads(line)["mark"] for line in aside] == ["0a", "1a", "2a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "since"),
     [({}, [1]), ({"resume_errored": True}, [1, 1, 2]), ({"restart_errored": True}, [1, 2, 3])],
@@ -254,6 +259,7 @@ def test_restore_refuses_what_does_not_match(sweep, folder, tmp_path):
         tune.Tuner.restore(folder, train, param_space={"y": tune.uniform(0, 1)})
 
 
+@pytest.mark.slow
 def test_a_second_driver_is_refused_by_name_while_readers_are_not(script, folder, tmp_path):
     program = script("""
         def train(config):
@@ -272,6 +278,7 @@ def test_a_second_driver_is_refused_by_name_while_readers_are_not(script, folder
     assert seen == sorted(seen)
 
 
+@pytest.mark.slow
 def test_32_runs_can_start_at_once_in_one_storage_path(sweep):
     with ThreadPoolExecutor(32) as pool:
         grids = list(pool.map(lambda n: sweep(lambda config: n, name=None), range(32)))
@@ -279,6 +286,7 @@ def test_32_runs_can_start_at_once_in_one_storage_path(sweep):
     assert len({grid.experiment_path for grid in grids}) == 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -308,6 +316,7 @@ def test_a_journal_of_a_later_format_is_refused(sweep, folder):
         tune.Tuner.restore(folder, train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filled_by", ["checkpoints", "results"])
 def test_a_full_disk_stops_the_run_and_a_restore_finishes_it(script, small_disk, filled_by):
     output = script("""

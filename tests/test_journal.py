@@ -259,6 +259,7 @@ def test_a_viewer_reads_only_what_is_new(sweep, folder, tmp_path):
     assert [values.decode(edit.value) for edit in new.edits] == ["1GB"]
 
 
+@pytest.mark.slow
 def test_earlier_runs_are_listed_and_open(sweep, folder, tmp_path, caplog):
     for rate in (1, 2, 3):
         sweep(climb, {"rate": rate, "steps": 1}, metric="score", mode="max")

@@ -100,6 +100,7 @@ def test_a_failed_or_diverged_trial_is_no_result(sweep):
     assert [trial.state.name for trial in searcher.study.trials] == ["COMPLETE", "FAIL", "FAIL"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_restored_search_goes_on_as_if_never_interrupted(sweep, folder, tmp_path, stored):
     def train(config):

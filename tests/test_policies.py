@@ -68,6 +68,7 @@ def test_a_scheduler_without_a_mode_is_refused(sweep):
         sweep(endless, scheduler=ASHAScheduler())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stop",
     [
@@ -92,6 +93,7 @@ def test_a_plateau_of_the_experiment_starts_no_more_trials(sweep):
     assert len(results) == 3
 
 
+@pytest.mark.slow
 def test_the_time_budget_ends_even_a_trial_that_never_reports(sweep, folder):
     def sleeper(config):
         time.sleep(1000)

@@ -118,6 +118,7 @@ def test_a_journal_that_is_cut_short_anywhere_is_whole_or_called_damaged(
     assert all("is damaged" in text and "copy journal.db.spare" in text for text in refusals)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -44,6 +44,7 @@ def flaky(config):
     climb(config)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     kind=st.sampled_from(["hyperband", "bohb", "promote"]),
@@ -193,6 +194,7 @@ POPULATION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paused_memory", [0, None])
 @pytest.mark.parametrize("synch", [False, True])
 def test_pbt_changes_config_and_state_together(sweep, folder, synch, paused_memory):
@@ -267,6 +269,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_restored_scheduler_decides_as_an_unbroken_one(sweep, folder, tmp_path, name):
     tuneyard.init(num_cpus=1)
@@ -283,6 +286,7 @@ def test_a_restored_scheduler_decides_as_an_unbroken_one(sweep, folder, tmp_path
     assert steps(tune.Tuner.restore(folder, climb).fit()) == steps(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [7, 14, 30])
 @pytest.mark.parametrize("synch", [False, True])
 def test_pbt_survives_a_restore(sweep, folder, tmp_path, synch, after):
@@ -300,6 +304,7 @@ def test_pbt_survives_a_restore(sweep, folder, tmp_path, synch, after):
     assert results[0].config["family"] != 0
 
 
+@pytest.mark.slow
 def test_bohb_survives_a_restore(sweep, folder, tmp_path):
     def run(**options):
         policies = {"scheduler": HyperBandForBOHB(max_t=9), "search_alg": TuneBOHB(seed=1)}
@@ -314,6 +319,7 @@ def test_bohb_survives_a_restore(sweep, folder, tmp_path):
     assert [result.config for result in tune.Tuner.restore(folder, climb).fit()] == unbroken
 
 
+@pytest.mark.slow
 def test_a_trial_that_ends_as_it_is_cloned_keeps_its_own_config_and_checkpoint(sweep):
     results = sweep(tagged, POPULATION, scheduler=pbt(synch=True), **BEST)
     for result in results:

@@ -11,6 +11,7 @@ from support import checkpoints, history, load_state, report_with_state
 from tuneyard import tune
 
 
+@pytest.mark.slow
 def test_a_quadratic_over_a_hundred_samples(sweep):
     results = sweep(
         lambda config: {"loss": (config["x"] - 1) ** 2},
@@ -23,6 +24,7 @@ def test_a_quadratic_over_a_hundred_samples(sweep):
     assert results.get_best_result().metrics["loss"] == results.get_dataframe()["loss"].min()
 
 
+@pytest.mark.slow
 def test_every_form_of_function_reports(sweep):
     def generator(config):
         yield {"_metric": 1}
@@ -202,6 +204,7 @@ def test_callbacks_hear_a_trials_story_in_order(sweep):
     ]
 
 
+@pytest.mark.slow
 def test_a_second_run_under_one_name_leaves_the_first_whole(sweep, folder, caplog):
     first = sweep(lambda config: 1)
     second = sweep(lambda config: 2)
