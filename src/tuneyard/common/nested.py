@@ -18,7 +18,7 @@ _SCALARS = frozenset({float, int, str, bool, type(None)})
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
     if not prefix and {*map(type, nested.values())} <= _SCALARS and {*map(type, nested)} <= {str}:
-        return dict(nested)  # As most results are.
+        return dict(nested)  # Most results are already flat.
     flat = {}
     for key, value in nested.items():
         if isinstance(value, dict):
@@ -83,7 +83,7 @@ def number(value: Any) -> float | None:
 
 
 def merit(value: float, mode: str | None) -> float:
-    """A value turned so that more is better. NaN, the mark of a diverged run, is the worst."""
+    """The value, negated for mode "min" so that higher is better. NaN (divergence) is the worst."""
     if math.isnan(value):
         return -math.inf
     return -value if mode == "min" else value

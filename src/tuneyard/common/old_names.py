@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
+    "tuneyard.engines.ray.inside": "tuneyard.engines.ray.in_trial",
     "tuneyard.node": "tuneyard.agent",
     "tuneyard.store.checkpoint": "tuneyard.model.checkpoint",
     "tuneyard.store.trial": "tuneyard.model.trial",

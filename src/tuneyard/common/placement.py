@@ -111,7 +111,7 @@ def as_request(placement: PlacementGroupFactory) -> Request:
 def to_units(name: str, amount: float) -> int:
     if name == MEMORY:
         return int(amount)
-    # Down, so that six sixths fit one card. The nudge undoes the error in 0.57 * 1000.
+    # Round down, so that six sixths fit one card. The 1e-6 undoes float error, as in 0.57 * 1000.
     return math.floor(amount * WHOLE + 1e-6)
 
 

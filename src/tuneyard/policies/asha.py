@@ -89,8 +89,8 @@ class AsyncHyperBandScheduler(RankingScheduler):
         if tune_controller.stalled:
             # With few trials, none may qualify for the last rung. Then run the best one anyway.
             spent = tune_controller.spent
-            carry_best = not self._has_finisher if spent else len(self._promotions) == 1
-            self._promotions.relieve(tune_controller, carry_best)
+            resume_best = not self._has_finisher if spent else len(self._promotions) == 1
+            self._promotions.relieve(tune_controller, resume_best)
         return None
 
     def set_state(self, state: Any) -> None:

@@ -19,13 +19,14 @@ class _Bracket:
     vacancies: int
     rung: int = 0
     members: dict[Trial, list[float]] = field(default_factory=dict)
-    """Those that are still in, each with its merit at every milestone that it has reached."""
+    """The trials that are still in, each with its score at every milestone that it has reached."""
 
     @property
     def decided(self) -> bool:
         return self.rung == len(self.milestones) - 1
 
-    def holds_up(self, trial: Trial) -> bool:
+    def must_wait(self, trial: Trial) -> bool:
+        """Whether the trial has reached the current rung, and must wait there for the others."""
         return not self.decided and len(self.members[trial]) > self.rung
 
     def close(self) -> None:
@@ -77,7 +78,7 @@ class HyperBandScheduler(RankingScheduler):
         out_of_time = self._stop_last_trials and (self._time(result) or 0) >= self._max_t
         if out_of_time or trial not in bracket.members:
             return self.STOP
-        return self.PAUSE if bracket.holds_up(trial) else self.CONTINUE
+        return self.PAUSE if bracket.must_wait(trial) else self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         if trial in self._homes[trial].members:
@@ -129,7 +130,7 @@ class HyperBandScheduler(RankingScheduler):
     def _advance(self, controller: Controller, bracket: _Bracket) -> None:
         members = bracket.members
         while not bracket.decided:
-            arrived = {t: members[t][bracket.rung] for t in members if bracket.holds_up(t)}
+            arrived = {t: members[t][bracket.rung] for t in members if bracket.must_wait(t)}
             places = max(1, math.floor(bracket.entrants / self._reduction_factor + 1e-9))
             for loser in sorted(arrived, key=arrived.__getitem__, reverse=True)[places:]:
                 del members[loser]
@@ -138,7 +139,7 @@ class HyperBandScheduler(RankingScheduler):
                 return
             bracket.rung, bracket.entrants = bracket.rung + 1, len(members)
             for trial in members:
-                if not bracket.holds_up(trial):
+                if not bracket.must_wait(trial):
                     controller.resume_trial(trial)
 
 

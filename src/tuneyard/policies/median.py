@@ -76,9 +76,9 @@ class MedianStoppingRule(RankingScheduler):
         self._record(trial, result)
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
-        last_call = tune_controller.spent or tune_controller.stalled
+        no_new_trials = tune_controller.spent or tune_controller.stalled
         for trial in tune_controller.get_live_trials():
-            if trial.is_resumable() and (last_call or trial.trial_id not in self._demoted):
+            if trial.is_resumable() and (no_new_trials or trial.trial_id not in self._demoted):
                 return trial
         return None
 

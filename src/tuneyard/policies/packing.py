@@ -3,7 +3,7 @@
 import statistics
 
 MIN_GAIN = 1.1
-"""What doubling the trials on a card must bring."""
+"""The factor by which throughput must rise when the trials on a card are doubled."""
 _SAMPLES = 3
 _STEPS_BEFORE_RETRY = 500
 
@@ -16,30 +16,30 @@ class Packing:
 
     def __init__(self) -> None:
         self.seats = 2
-        self._crowds: dict[int, int | None] = {}
+        self._sharing_at_last_step: dict[int, int | None] = {}
         self._step_times: dict[int, dict[int, float]] = {}
-        """For each trial, how long a step takes in a crowd of each size."""
+        """For each trial, how long a step takes with each number of trials on the card."""
         self._gains: list[float] = []
         self._steps = 0
 
-    def stepped(self, trial: int, seconds: float, crowd: int | None) -> None:
-        """`crowd` is how many train on the card, or None while one of them is starting up."""
-        before, self._crowds[trial] = self._crowds.get(trial), crowd
-        if crowd is None or crowd != before or seconds <= 0:
+    def stepped(self, trial: int, seconds: float, sharing: int | None) -> None:
+        """`sharing` is how many train on the card, or None while one of them is starting up."""
+        before, self._sharing_at_last_step[trial] = self._sharing_at_last_step.get(trial), sharing
+        if sharing is None or sharing != before or seconds <= 0:
             return
         times = self._step_times.setdefault(trial, {})
-        times[crowd] = (times.get(crowd, seconds) + seconds) / 2
-        if crowd == self.seats:
+        times[sharing] = (times.get(sharing, seconds) + seconds) / 2
+        if sharing == self.seats:
             self._steps += 1
-            if self._steps > 0 and (halved := times.get(crowd // 2)):
+            if self._steps > 0 and (halved := times.get(sharing // 2)):
                 self._gains.append(2 * halved / seconds)
             self._decide()
 
     def has_stepped(self, trial: int) -> bool:
-        return trial in self._crowds
+        return trial in self._sharing_at_last_step
 
     def left(self, trial: int) -> None:
-        self._crowds.pop(trial, None)
+        self._sharing_at_last_step.pop(trial, None)
         self._step_times.pop(trial, None)
 
     def _decide(self) -> None:

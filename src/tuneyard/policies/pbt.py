@@ -118,7 +118,8 @@ class PopulationBasedTraining(RankingScheduler):
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         if not (tune_controller.spent or tune_controller.stalled):
-            return None  # A resumed trial would go before those that are yet to be made.
+            # Resumed trials go before new ones, so the population would never be complete.
+            return None
         if not self._synch:
             return next((t for t in self._members if t.is_resumable()), None)
         if all(_is_at_barrier(*entry) for entry in self._members.items()):

@@ -8,8 +8,9 @@ Features = Mapping[str, float | str]
 
 _NEIGHBOURS = 3
 _NOISE = 0.05
-"""A difference in log peak that says nothing."""
-_UNCHARTED = 2.0
+"""A difference in log peak that is too small to matter."""
+_UNSEEN_MARGIN = 2.0
+"""The factor on a guess for a config that lies outside all those measured."""
 _RIDGE = 1e-3
 
 
@@ -57,8 +58,8 @@ class PeakModel:
         beyond = (point - self._points.max(axis=0)).clip(0) + (
             self._points.min(axis=0) - point
         ).clip(0)
-        uncharted = beyond @ self._weights > _NOISE or not row.keys() <= set(self._names)
-        return math.ceil(max(alike) * (_UNCHARTED if uncharted else 1))
+        unseen = beyond @ self._weights > _NOISE or not row.keys() <= set(self._names)
+        return math.ceil(max(alike) * (_UNSEEN_MARGIN if unseen else 1))
 
     def _point(self, row: Mapping[str, float]) -> list[float]:
         return [row.get(name, 0.0) for name in self._names]

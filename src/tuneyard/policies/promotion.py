@@ -50,12 +50,12 @@ class Promotions:
         while queue and total is not None and beaten_by(queue[0]) >= max(1, self._places(total)):
             controller.stop_trial(self._take(controller, queue[0]))
 
-    def relieve(self, controller: Controller, carry_best: bool) -> None:
+    def relieve(self, controller: Controller, resume_best: bool) -> None:
         """Unblock a stalled experiment: resume the best trial, or stop the worse half of a rung."""
         queues: Mapping[Rung, list[tuple[float, int]]] = {
             rung: queue for rung, queue in self._queues.items() if queue
         }
-        if queues and carry_best:
+        if queues and resume_best:
             controller.resume_trial(self._take(controller, queues[max(queues)][-1]))
         elif queues:
             lowest = queues[min(queues)]

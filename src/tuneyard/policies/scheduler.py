@@ -15,14 +15,14 @@ class Controller(Protocol):
     """
 
     spent: bool
-    """Every trial that there will be has been made."""
+    """Whether every trial has been created, so that no new one will come."""
     stalled: bool
-    """Nothing runs and no new trial can start, so only the scheduler can move things on."""
+    """Whether nothing runs and no new trial can start, so that only the scheduler can act."""
 
     def get_trials(self) -> list[Trial]: ...
 
     def get_live_trials(self) -> list[Trial]:
-        """Those that have not finished."""
+        """The trials that have not finished."""
 
     def capacity(self) -> dict[str, float]:
         """The total of each resource, as in `{"CPU": 8.0, "GPU": 2.0}`."""
@@ -30,7 +30,7 @@ class Controller(Protocol):
     def stop_trial(self, trial: Trial) -> None: ...
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
-        """Pause it at its next report. It keeps running if every way to pause would lose work."""
+        """Pause the trial at its next report, unless every way to pause it would lose work."""
 
     def resume_trial(self, trial: Trial) -> None: ...
 
@@ -38,7 +38,7 @@ class Controller(Protocol):
         """Have a class save a checkpoint. A function sees `should_checkpoint()` turn true."""
 
     def clone_trial(self, trial: Trial, donor: Trial, config: Config) -> bool:
-        """Restart it from the donor's checkpoint with this config, if there is one to load."""
+        """Restart the trial from the donor's checkpoint, with this config. False if it has none."""
 
     def report_rung(self, trial: Trial, budget: float, result: Metrics) -> None:
         """Pass the searcher a result that compares with all others of the same budget."""
@@ -84,7 +84,7 @@ class TrialScheduler(Stateful):
         """The trial was stopped while it was not running."""
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
-        """A paused trial that may run again. It is asked until it names no more."""
+        """A paused trial to resume. The driver calls this again until it returns None."""
         live = tune_controller.get_live_trials()
         return next((trial for trial in live if trial.is_resumable()), None)
 
@@ -92,7 +92,7 @@ class TrialScheduler(Stateful):
         return type(self).__name__
 
     def _needed_keys(self) -> list[str]:
-        """The keys that it cannot work without, so that a misspelt one can be reported."""
+        """The result keys that the scheduler needs, so that the driver can name a misspelt one."""
         return []
 
 

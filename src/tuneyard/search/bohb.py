@@ -104,7 +104,7 @@ class TuneBOHB(Searcher):
         config = self._space.sample(trial)
         self._asked[trial_id] = trial.params, trial.distributions
         self._suggested += 1
-        # Its results come back rung by rung. Left open, the model would take it for a bad one.
+        # `on_rung` adds this trial's results later. TPE would count an open trial as a bad result.
         with quiet():
             study.tell(trial, state=optuna.trial.TrialState.FAIL)
         return config

@@ -74,7 +74,7 @@ class Searcher(Stateful):
 
 
 class ConcurrencyLimiter(Searcher):
-    """Has at most `max_concurrent` suggestions out at once. Paused trials do not count.
+    """Lets at most `max_concurrent` of a searcher's trials run at once. Paused ones do not count.
 
     With `batch`, the next ones wait until all of a full batch have completed.
     """

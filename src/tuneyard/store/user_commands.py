@@ -20,7 +20,7 @@ class UserCommand(Struct, frozen=True):
 
 
 def post(folder: Path, order: UserCommand) -> Path:
-    """Leave it as a file, which works from any machine. The driver deletes what it has taken."""
+    """Write the command as a file, which works from any machine. The driver then deletes it."""
     (folder / _FOLDER).mkdir(exist_ok=True)
     draft = folder / f".order-{os.urandom(6).hex()}"
     draft.write_bytes(msgspec.json.encode(order))

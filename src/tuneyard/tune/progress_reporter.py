@@ -1,4 +1,4 @@
-"""Progress output of the user's own choosing, in place of ours."""
+"""Ray Tune's progress reporters, which a user can choose in place of our live table."""
 
 import math
 import time
