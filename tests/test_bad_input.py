@@ -3,6 +3,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import json
 import math
 import threading
 from pathlib import Path
@@ -11,11 +12,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import history
+from support import history, report_with_state
+from typer.testing import CliRunner
 
 import tuneyard
 from tuneyard import tune
+from tuneyard.cli import app
 from tuneyard.common.plain import plain
+from tuneyard.store.readable import readable
 from tuneyard.tune.schedulers import ASHAScheduler
 
 
@@ -46,7 +50,7 @@ class Scores:
         (enum.Enum("Stage", {"TRAIN": "train"}).TRAIN, "train"),
         (datetime.timedelta(minutes=1), 60.0),
         (Path("a/b"), "a/b"),
-        (2**70, float(2**70)),
+        (2**70 + 1, 2**70 + 1),
         ("\udc80", "\\udc80"),
     ],
 )
@@ -54,6 +58,7 @@ def test_metrics_become_plain_values(value, expected):
     assert repr(plain(value)) == repr(expected)
 
 
+@pytest.mark.slow
 def test_tensors_and_non_finite_values_reach_the_driver_as_numbers(sweep):
     def train(config):
         tune.report({"loss": torch.tensor(2.0, requires_grad=True), 7: math.inf, "n": math.nan})
@@ -63,6 +68,7 @@ def test_tensors_and_non_finite_values_reach_the_driver_as_numbers(sweep):
     assert math.isnan(history(result, "n")[0])
 
 
+@pytest.mark.slow
 def test_a_report_past_the_limits_is_refused_by_key(sweep):
     def train(config):
         loop = {}
@@ -91,6 +97,7 @@ def test_an_unpicklable_trainable_is_named_before_anything_starts(sweep, folder)
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_an_unpicklable_callback_still_runs(sweep):
     class Waiter(tune.Callback):
         def __init__(self):
@@ -136,23 +143,27 @@ def test_a_function_cannot_be_told_when_to_checkpoint(sweep):
         sweep(lambda config: 0, checkpoint_frequency=1)
 
 
+@pytest.mark.slow
 def test_an_option_without_effect_is_ignored_with_one_warning(sweep):
     with pytest.warns(UserWarning, match="ignores reuse_actors") as caught:
         sweep(lambda config: 0, reuse_actors=True, num_samples=3)
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [1, -1])
 def test_a_metric_that_never_appears_ends_the_run(sweep, samples):
     with pytest.raises(tune.TuneError, match=r"'val_los'.*Did you mean 'val_loss'"):
         sweep(lambda config: {"val_loss": 1}, metric="val_los", mode="min", num_samples=samples)
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_not_a_number_is_named(sweep):
     with pytest.raises(tune.TuneError, match=r"as a number, not as '0\.5'"):
         sweep(lambda config: {"loss": "0.5"}, metric="loss", mode="min")
 
 
+@pytest.mark.slow
 def test_a_misspelt_stop_key_is_named_while_the_trial_runs(sweep, caplog):
     def train(config):
         while True:
@@ -162,6 +173,7 @@ def test_a_misspelt_stop_key_is_named_while_the_trial_runs(sweep, caplog):
     assert caplog.text.count("Did you mean 'accuracy'") == 1
 
 
+@pytest.mark.slow
 def test_a_metric_need_not_be_in_every_result(sweep, caplog):
     def train(config):
         for metrics in ({"train": 1}, {"val": config["v"]}, {"val": None}):
@@ -173,6 +185,7 @@ def test_a_metric_need_not_be_in_every_result(sweep, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
     def train(config):
         return {"=key": "=cmd()", "signed": "-1.5", "number": -2}
@@ -182,3 +195,56 @@ def test_users_text_stays_text_in_paths_and_spreadsheets(sweep, folder):
     assert Path(result.path, "progress.csv").read_text().split("\n")[1][:16] == "'=cmd(),-1.5,-2,"
     assert "'=key" in pd.read_csv(Path(result.path, "progress.csv"))
     assert result.metrics_dataframe["=key"][0] == "=cmd()"
+
+
+@pytest.mark.slow
+def test_large_seeds_are_exact_everywhere(sweep, folder):
+    def train(config):
+        numbers = {"used": config["seed"], "timesteps_this_iter": 2**70}
+        report_with_state(numbers | {"unsigned": np.uint64(2**64 - 1)}, None)
+
+    seeds = [12345678901234567891, -(2**63) - 1, 2**128 + 1]
+    live = sweep(train, {"seed": tune.grid_search(seeds)})
+    for results in (live, tune.Tuner.restore(folder, train).get_results()):
+        for seed, result in zip(seeds, results, strict=True):
+            params = json.loads(Path(result.path, "params.json").read_text())
+            seen = [params["seed"], history(result, "config")[0]["seed"], *history(result, "used")]
+            seen += [result.metrics["used"], result.best_checkpoints[0][1]["used"]]
+            assert [*seen, result.config["seed"]] == [seed] * 6
+            assert result.metrics["unsigned"] == 2**64 - 1
+    assert str(2**128 + 1) in CliRunner().invoke(app, ["status", str(folder), "--json"]).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "bulk",
+    [
+        lambda: np.ones((300, 300)),
+        lambda: {f"word{i}": i for i in range(50_000)},
+        lambda: {f"layer{i}": [0.5] * 900 for i in range(100)},
+        lambda: [["x" * 900] * 30] * 30,
+    ],
+)
+def test_a_bulky_config_is_abridged_and_its_small_values_are_kept(bulk):
+    value = bulk()
+    for config in ({"data": {"bulk": value, "lr": 0.1}}, {"data": {"lr": 0.1}, "bulk": value}):
+        shown = readable(config)
+        assert len(json.dumps(shown)) < 30_000
+        assert shown["data"]["lr"] == 0.1
+    if isinstance(value, dict):
+        assert len(json.dumps(readable(value))) < 30_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"param_space": {f"p{i}": tune.grid_search(range(10)) for i in range(20)}},
+        {"param_space": {"a": tune.grid_search(range(10**20)), "b": tune.choice(range(10**20))}},
+        {"param_space": {"a": tune.qrandint(0, 10**30, 2)}, "num_samples": 10**30},
+    ],
+)
+def test_more_trials_than_can_be_counted_run_until_they_are_stopped(sweep, options):
+    enough = tune.stopper.ExperimentPlateauStopper("loss", top=2)
+    results = sweep(lambda config: {"loss": 1}, stop=enough, **options)
+    assert (results.num_terminated >= 2, results.num_errors) == (True, 0)

@@ -182,3 +182,22 @@ def test_the_report_is_usable_at_ten_thousand_trials(sweep, folder, browser):
     assert page.locator("tbody tr").count() == 100
     page.fill("#filter", "9999 terminated")
     assert page.locator("td:nth-child(1)").all_inner_texts() == ["9999"]
+
+
+def test_status_shows_the_first_values_when_no_metric_is_named(sweep, folder, look):
+    sweep(lambda config: {"name": "x", "loss": 0.25, "val": {"acc": 0.5}, "n": 3, "late": 4})
+    assert "loss=0.25 val/acc=0.5 n=3" in cli("status", folder)
+    assert look()["trials"][0]["reported"] == {"loss": 0.25, "val/acc": 0.5, "n": 3}
+
+
+def test_status_shows_the_score_of_a_running_trial(live, look):
+    wait_until(lambda: look()["trials"][0]["step"])
+    assert look()["trials"][0]["score"] == 1
+
+
+def test_status_lists_the_earlier_runs_and_opens_them(sweep, folder, look):
+    sweep(lambda config: {"first": 1})
+    sweep(lambda config: {"second": 2})
+    (earlier,) = look()["earlier_runs"]
+    assert f"earlier run: {earlier}" in cli("status", folder)
+    assert "first=1" in cli("status", earlier)

@@ -29,17 +29,17 @@ def status(
     from tuneyard.ui.experiment_view import opened
 
     while True:
-        with exit_on_error(), opened(folder) as record:
+        with exit_on_error(), opened(folder) as view:
             pass
         if as_json:
-            typer.echo(msgspec.json.encode(views.as_data(record)))
+            typer.echo(msgspec.json.encode(views.as_data(view)))
         else:
             if watch:
                 typer.echo(_CLEAR_SCREEN, nl=False)  # Typer drops this unless it is a terminal.
-            typer.echo("\n".join(map(printable, views.headlines(record))) + "\n")
-            print_table(views.rows(record, None if show_all else views.ROWS))
-            if not show_all and (more := len(record.trials) - views.ROWS) > 0:
+            typer.echo("\n".join(map(printable, views.headlines(view))) + "\n")
+            print_table(views.rows(view, None if show_all else views.ROWS))
+            if not show_all and (more := len(view.trials) - views.ROWS) > 0:
                 typer.echo(f"and {more:,} more; see them with --all")
-        if not (watch and record.state == "running"):
+        if not (watch and view.is_running):
             return
         time.sleep(_REFRESH_SECONDS)

@@ -19,10 +19,12 @@ def send_to_driver(
     from tuneyard.store import lock, user_commands
     from tuneyard.ui.experiment_view import opened
 
-    with exit_on_error(), opened(folder) as record:
-        trial = None if trial_name is None else record.trial(trial_name)
-    if record.state != "running":
-        fail(f"{folder} is not running ({record.state}). To continue it, use Tuner.restore().")
+    with exit_on_error(), opened(folder) as view:
+        trial = None if trial_name is None else view.trial(trial_name)
+    if not view.is_running:
+        fail(
+            f"{folder} is not running ({view.state_in_words()}). To continue it, use Tuner.restore()."
+        )
     if trial and trial.is_finished():
         fail(f"{trial} has already ended.")
     with exit_on_error(OSError):

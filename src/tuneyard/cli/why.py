@@ -17,8 +17,8 @@ def why(
     from tuneyard.ui.experiment_view import opened
     from tuneyard.ui.summary import params
 
-    with exit_on_error(), opened(folder) as record:
-        found = record.trial(trial)
-        story = views.story(record, found)
+    with exit_on_error(), opened(folder) as view:
+        found = view.trial(trial)
+        story = views.story(view, found)
     typer.echo(printable(f"{found} {params(found)}"))
     print_table(story)

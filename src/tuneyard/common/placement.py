@@ -66,6 +66,11 @@ class PlacementGroupFactory:
         sized.bundles = [{**self.bundles[0], **amounts}]
         return sized
 
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's argument that is not an attribute as it stands, for the journal."""
+        bundles = [bundle | dict.fromkeys(self.auto, AUTO) for bundle in self.bundles]
+        return {"bundles": [{}] * self.head_bundle_is_empty + bundles}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PlacementGroupFactory) and vars(self) == vars(other)
 
@@ -106,7 +111,7 @@ def as_request(placement: PlacementGroupFactory) -> Request:
 def to_units(name: str, amount: float) -> int:
     if name == MEMORY:
         return int(amount)
-    # Down, so that six sixths fit one card. The nudge undoes the error in 0.57 * 1000.
+    # Round down, so that six sixths fit one card. The 1e-6 undoes float error, as in 0.57 * 1000.
     return math.floor(amount * WHOLE + 1e-6)
 
 

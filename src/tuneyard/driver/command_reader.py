@@ -10,6 +10,7 @@ from tuneyard.driver.context import RunContext
 from tuneyard.driver.controller import TrialController
 from tuneyard.driver.deadlines import Deadlines
 from tuneyard.driver.signals import GRACE
+from tuneyard.model.history import EventKind
 from tuneyard.store.user_commands import UserCommand, take_commands
 
 STOP_GRACE = GRACE[signal.SIGTERM]
@@ -51,7 +52,7 @@ class CommandReader:
             return
         for trial in self._controller.get_live_trials():
             if command.trial in (None, trial.number):
-                context.log(trial, "ordered", UserAsked(command.verb))
+                context.log(trial, EventKind.USER_COMMAND, UserAsked(command.verb))
                 if command.verb == "stop":
                     self._controller.end_trial(trial, EndReason.USER)
                     self._deadlines.expect_exit(trial.number, STOP_GRACE)

@@ -9,6 +9,7 @@ from tuneyard.core.reasons import Reason
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.loop import Loop
 from tuneyard.driver.plan import Plan
+from tuneyard.model.history import EventKind
 from tuneyard.model.trial import Trial
 from tuneyard.store.experiment import Experiment
 
@@ -28,6 +29,6 @@ class RunContext:
         """The core's answer is recorded later in the same turn, by way of the loop's backlog."""
         self.loop.tell(event)
 
-    def log(self, trial: Trial, kind: str, reason: Reason | None, lost: float = 0.0) -> None:
+    def log(self, trial: Trial, kind: EventKind, reason: Reason | None, lost: float = 0.0) -> None:
         """Add to the history that `tuneyard why` shows."""
         self.experiment.log(trial, kind, reason, self.core.holdings(trial.number), lost)

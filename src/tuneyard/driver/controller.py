@@ -14,6 +14,7 @@ from tuneyard.core.resources import CPU, GPU
 from tuneyard.driver.checkpoints import CheckpointReporter
 from tuneyard.driver.context import RunContext
 from tuneyard.driver.trial_resources import TrialResources
+from tuneyard.model.history import EventKind
 from tuneyard.model.trial import StoredCheckpoint, Trial
 from tuneyard.ui.summary import show
 
@@ -163,7 +164,7 @@ class TrialController:
         self._checkpoints.added(trial)
         trial.set_config(config)
         params = {k: show(v) for k, v in list(trial.evaluated_params.items())[:_PARAMS_LOGGED]}
-        self._experiment.log(trial, "cloned", reasons.Cloned(str(donor), params), [])
+        self._experiment.log(trial, EventKind.CLONED, reasons.Cloned(str(donor), params), [])
         self._cloned_during[trial.number] = trial.attempt
         self._context.tell(events.Cloned(trial.number))
 

@@ -107,7 +107,7 @@ def _program(plan: Plan, folder: Path) -> Iterator[Program]:
             modules = write_payload(plan.trainable, f"the trainable {plan.trainable_name}", payload)
         except OSError as error:
             raise StorageError(
-                f"Cannot write to {folder}: {error}. Free some space, or choose another "
+                f"Cannot write to {folder}: {error}. Fix that, or choose another "
                 "RunConfig(storage_path=...)."
             ) from error
         yield Program(

@@ -14,6 +14,7 @@ from tuneyard.driver.metric_check import MetricCheck
 from tuneyard.driver.policy_caller import PolicyCaller
 from tuneyard.driver.trial_resources import TrialResources
 from tuneyard.engines.base import Borrowed, FromEngine
+from tuneyard.model.history import EventKind
 from tuneyard.model.status import MemoryUse
 from tuneyard.model.trial import Failure, Trial
 from tuneyard.store import database
@@ -133,5 +134,6 @@ class ResultRecorder:
         for trial in self._controller.live.values():
             if trial.status == Trial.RUNNING and trial.borrowed != (trial.number in numbers):
                 trial.borrowed = not trial.borrowed
-                self._context.log(trial, "borrowing" if trial.borrowed else "owning", None)
+                kind = EventKind.BORROWING if trial.borrowed else EventKind.OWNING
+                self._context.log(trial, kind, None)
                 self._reporter.borrowing_changed(trial)

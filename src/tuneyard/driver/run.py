@@ -21,6 +21,7 @@ from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.status_writer import StatusWriter
 from tuneyard.driver.trial_resources import TrialResources
 from tuneyard.driver.trial_updates import TrialUpdates
+from tuneyard.model.status import RunState
 from tuneyard.ui.reporters import choose_reporter
 from tuneyard.ui.summary import ProgressSummary
 
@@ -67,7 +68,9 @@ class ExperimentRun:
             with context.background.running(), standalone_services.replaced_by(requests):
                 self._run_trials(start)
                 self._policies.call_back("on_experiment_end", trials=context.experiment.trials)
-                self._status.write(ended="interrupted" if self._core.draining else "finished")
+                self._status.write(
+                    RunState.INTERRUPTED if self._core.draining else RunState.FINISHED
+                )
                 self.commit()
                 loop.capacity.upcoming = ()
                 loop.services.end(None)
@@ -75,7 +78,7 @@ class ExperimentRun:
                     loop.turn(_TICK / 10)
         except Exception as error:
             with contextlib.suppress(TuneError):
-                context.experiment.abandon(f"failed with {type(error).__name__}: {error}"[:300])
+                context.experiment.abandon(f"{type(error).__name__}: {error}"[:300])
             raise
         finally:
             loop.close()

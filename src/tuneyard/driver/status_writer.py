@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from tuneyard.core.resources import MEMORY, Grant
 from tuneyard.driver.context import RunContext
 from tuneyard.driver.new_trials import NewTrials
-from tuneyard.model.history import Event, Sample
-from tuneyard.model.status import MemoryUse, StatusSnapshot, TrialSnapshot
+from tuneyard.model.history import NO_TRIAL, Event, EventKind, Sample
+from tuneyard.model.status import MemoryUse, RunState, StatusSnapshot, TrialSnapshot
 
 _INTERVAL = 1.0
 _IN_DETAIL = 100
@@ -34,8 +34,12 @@ class StatusWriter:
         if experiment.trials:
             with experiment.explained():
                 journal = experiment.journal
-                journal.add_event(Event(-1, journal.snapshot().time, "ended", None, 0, []))
-                journal.add_event(Event(-1, time.time(), "restored", None, 0, []))
+                moments = {
+                    EventKind.RUN_ENDED: journal.snapshot().time,
+                    EventKind.RESTORED: time.time(),
+                }
+                for kind, moment in moments.items():
+                    journal.add_event(Event(NO_TRIAL, moment, kind, None, 0, []))
 
     def write_soon(self) -> None:
         self._due = 0
@@ -44,7 +48,7 @@ class StatusWriter:
         if time.monotonic() >= self._due:
             self.write()
 
-    def write(self, ended: str = "") -> None:
+    def write(self, ended: RunState | None = None) -> None:
         began, experiment = time.monotonic(), self._context.experiment
         snapshot = self._snapshot(ended)
         with experiment.explained():
@@ -54,7 +58,7 @@ class StatusWriter:
                 experiment.journal.add_sample(_sample(snapshot))
         self._due = began + max(_INTERVAL, 20 * (time.monotonic() - began))
 
-    def _snapshot(self, ended: str) -> StatusSnapshot:
+    def _snapshot(self, ended: RunState | None) -> StatusSnapshot:
         plan, core = self._context.plan, self._context.core
         trials = {
             number: TrialSnapshot(

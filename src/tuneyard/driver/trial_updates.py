@@ -13,6 +13,7 @@ from tuneyard.driver.metric_check import MetricCheck
 from tuneyard.driver.policy_caller import PolicyCaller
 from tuneyard.driver.results import ResultRecorder
 from tuneyard.driver.trial_resources import TrialResources
+from tuneyard.model.history import EventKind
 from tuneyard.model.trial import Failure, Trial
 from tuneyard.ui import warnings
 from tuneyard.ui.reporters import Reporter
@@ -57,7 +58,9 @@ class TrialUpdates:
     def apply(self, update: commands.Command) -> None:
         match update:
             case commands.Placed(owner=int(owner)):
-                self._context.log(self._experiment.trials[owner], "workers", Why.CHILDREN_PLACED)
+                self._context.log(
+                    self._experiment.trials[owner], EventKind.WORKERS, Why.CHILDREN_PLACED
+                )
             case commands.Abandoned():
                 self._warn("stalled", warnings.abandoned(self._context.plan.scheduler, update))
             case commands.ClaimDecision() | commands.TrialWanted():
@@ -69,7 +72,7 @@ class TrialUpdates:
         context, experiment = self._context, self._experiment
         match update:
             case commands.Changed(exiting=True):
-                context.log(trial, "leaving", update.reason)
+                context.log(trial, EventKind.EXITING, update.reason)
             case commands.Changed():
                 self._changed(trial, update)
             case commands.Start():
@@ -85,14 +88,16 @@ class TrialUpdates:
             case commands.Reshare():
                 auto = trial.placement_group_factory.auto
                 why = Why.RESIZED_TO_PEAK if auto else Why.RESIZED_BY_SCHEDULER
-                experiment.log(trial, "resized", why, [update.share])
+                experiment.log(trial, EventKind.RESIZED, why, [update.share])
             case commands.Answer():
-                context.log(trial, "workers", Why.REQUEST_ANSWERED)
+                context.log(trial, EventKind.WORKERS, Why.REQUEST_ANSWERED)
             case commands.Unpaused():
                 trial.paused = False
             case commands.Evicted():
                 lost = trial.work_at_risk() if update.tier is Tier.KILLED else 0.0
-                context.log(trial, "evicted", reasons.Evicted(update.tier, update.recall), lost)
+                context.log(
+                    trial, EventKind.EVICTED, reasons.Evicted(update.tier, update.recall), lost
+                )
                 self._warn(f"evicted {trial} {time.time()}", warnings.evicted(trial, update, lost))
             case commands.Enlarged():
                 self._warn(f"ran out of {update.resource}", warnings.enlarged(trial, update))
@@ -107,7 +112,7 @@ class TrialUpdates:
     def _changed(self, trial: Trial, change: commands.Changed) -> None:
         trial.status = _STATUS[change.phase]
         lost = trial.work_at_risk() if change.failed and not trial.is_finished() else 0.0
-        self._context.log(trial, change.phase.name.lower(), change.reason, lost)
+        self._context.log(trial, EventKind[change.phase.name], change.reason, lost)
         self._reporter.summary.update(trial)
         if change.phase is Phase.RUNNING:
             trial.heard_at = time.time()

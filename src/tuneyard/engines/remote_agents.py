@@ -19,6 +19,7 @@ from tuneyard.agent.messages import (
     ToAgent,
 )
 from tuneyard.agent.remote.main import Boot, Hello, Quit, Serve, Terminated, from_remote
+from tuneyard.common import big_ints
 from tuneyard.common.errors import StorageError
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import Share
@@ -85,7 +86,7 @@ class RemoteAgents:
             self._agent_of[attempt] = agent
             agent.attempts[attempt] = time.monotonic()
         if owner := self._agent_of.get(attempt):
-            self._server.send(owner.name, msgpack.encode(message))
+            self._server.send(owner.name, big_ints.encode(message))
 
     def poll(self, timeout: float) -> list[FromAgent]:
         for name, payload in self._received(0 if self._events else timeout):

@@ -1,4 +1,6 @@
-"""What a driver notes about once a second for those who look on, and what they ask of it."""
+"""What a driver writes down about once a second, for `tuneyard status` to show."""
+
+from enum import StrEnum
 
 from msgspec import Struct
 
@@ -6,8 +8,19 @@ from tuneyard.core.reasons import Reason
 from tuneyard.core.resources import Grant, Share
 
 
+class RunState(StrEnum):
+    """How an experiment's latest run stands."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    """Its driver is gone, and did not say how the run ended."""
+
+
 class MemoryUse(Struct, frozen=True, array_like=True):
-    """In bytes."""
+    """What a trial's processes really use, in bytes."""
 
     host: int = 0
     gpu: int = 0
@@ -15,6 +28,8 @@ class MemoryUse(Struct, frozen=True, array_like=True):
 
 
 class TrialSnapshot(Struct, frozen=True):
+    """What only the driver knows about an unfinished trial."""
+
     share: Share | None
     use: MemoryUse | None
     waits_for: Reason | None
@@ -22,9 +37,12 @@ class TrialSnapshot(Struct, frozen=True):
 
 
 class StatusSnapshot(Struct, frozen=True):
+    """The state of the whole run."""
+
     time: float = 0.0
-    ended: str = ""
-    """How the run ended, if it got to say."""
+    ended: RunState | None = None
+    error: str = ""
+    """The exception that ended a run which failed."""
     metric: str | None = None
     mode: str | None = None
     total: int | None = None

@@ -13,7 +13,7 @@ from msgspec import Struct
 from tuneyard.common.errors import TrialError
 from tuneyard.common.nested import Config, Metrics, flatten
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
-from tuneyard.core.reasons import EndReason as EndReason
+from tuneyard.core.reasons import EndReason
 from tuneyard.model.checkpoint import Checkpoint
 
 ERROR_FILE = "error.txt"
@@ -22,16 +22,18 @@ _UNTIL_RESTART = sys.maxsize
 
 
 class Progress(Struct, frozen=True):
-    """The counters that an attempt takes up from a checkpoint."""
+    """The counters that an attempt continues from when it starts from a checkpoint."""
 
     step: int = 0
     """How many results the trial has reported. It places a result in the trial's history."""
     iteration: int = 0
     seconds: float = 0.0
-    totals: dict[str, float] = {}
+    totals: Metrics = {}
 
 
 class StoredCheckpoint(Struct, frozen=True):
+    """A checkpoint in a trial's folder, with the result that it was reported with."""
+
     number: int
     name: str
     size: int
@@ -40,6 +42,8 @@ class StoredCheckpoint(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True):
+    """Why an attempt failed: one line, the traceback, and the exception if it could be pickled."""
+
     summary: str
     details: str = ""
     pickled: bytes | None = None
@@ -56,6 +60,8 @@ class Failure(Struct, frozen=True):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Trial:
+    """One config's run, through all of its attempts."""
+
     PENDING: ClassVar[str] = "PENDING"
     RUNNING: ClassVar[str] = "RUNNING"
     PAUSED: ClassVar[str] = "PAUSED"
@@ -82,8 +88,6 @@ class Trial:
     ending: EndReason | None = None
     paused: bool = False
     """Its scheduler has paused it, though it may have had to keep running."""
-    held: bool = False
-    """The user has paused it, for this run."""
     resized: bool = False
     """Its scheduler has chosen its share."""
     can_resume: bool = False
@@ -104,7 +108,7 @@ class Trial:
     past_configs: list[tuple[int, Config]] = field(default_factory=list)
     """Each config that it had before, with the last step that was run with it."""
     edits: set[tuple[int, str]] = field(default_factory=set)
-    """Where the two setters leave word for the driver. All of its trials share the set."""
+    """Where `update_resources` and `set_config` tell the driver of a change. Trials share it."""
 
     def update_resources(self, resources: Any) -> None:
         """For schedulers: ask for another share."""
@@ -164,7 +168,7 @@ class Trial:
         return self.resume_from is not None
 
     def is_resumable(self) -> bool:
-        """Whether it has come to rest in a pause that is its scheduler's to lift."""
+        """Whether its scheduler has paused it and it has stopped running, so it can be resumed."""
         return self.paused and self.status == Trial.PAUSED
 
     def is_finished(self) -> bool:

@@ -11,19 +11,22 @@ from tuneyard.policies.scheduler import Controller, RankingScheduler
 
 @dataclass(eq=False)
 class _Bracket:
+    """One round of successive halving: the trials in it, and the rung that they have reached."""
+
     milestones: list[float]
     entrants: int
     """How many compete at the current rung, counting those that are yet to join."""
     vacancies: int
     rung: int = 0
     members: dict[Trial, list[float]] = field(default_factory=dict)
-    """Those that are still in, each with its merit at every milestone that it has reached."""
+    """The trials that are still in, each with its score at every milestone that it has reached."""
 
     @property
     def decided(self) -> bool:
         return self.rung == len(self.milestones) - 1
 
-    def holds_up(self, trial: Trial) -> bool:
+    def must_wait(self, trial: Trial) -> bool:
+        """Whether the trial has reached the current rung, and must wait there for the others."""
         return not self.decided and len(self.members[trial]) > self.rung
 
     def close(self) -> None:
@@ -37,6 +40,8 @@ class HyperBandScheduler(RankingScheduler):
     A trial is stopped as soon as enough others have beaten it, so few wait at any time. A bracket
     that cannot be filled goes on with the trials that it has.
     """
+
+    _saved = ("_opened", "_newest", "_homes")
 
     def __init__(
         self,
@@ -73,7 +78,7 @@ class HyperBandScheduler(RankingScheduler):
         out_of_time = self._stop_last_trials and (self._time(result) or 0) >= self._max_t
         if out_of_time or trial not in bracket.members:
             return self.STOP
-        return self.PAUSE if bracket.holds_up(trial) else self.CONTINUE
+        return self.PAUSE if bracket.must_wait(trial) else self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         if trial in self._homes[trial].members:
@@ -89,7 +94,7 @@ class HyperBandScheduler(RankingScheduler):
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         bracket = self._newest
         if bracket and bracket.vacancies and (tune_controller.spent or tune_controller.stalled):
-            # A bracket that a budget cut short has not had its turn.
+            # If a budget kept this bracket from filling, the next one gets the same shape.
             self._opened -= not tune_controller.spent
             bracket.close()
             self._advance(tune_controller, bracket)
@@ -125,7 +130,7 @@ class HyperBandScheduler(RankingScheduler):
     def _advance(self, controller: Controller, bracket: _Bracket) -> None:
         members = bracket.members
         while not bracket.decided:
-            arrived = {t: members[t][bracket.rung] for t in members if bracket.holds_up(t)}
+            arrived = {t: members[t][bracket.rung] for t in members if bracket.must_wait(t)}
             places = max(1, math.floor(bracket.entrants / self._reduction_factor + 1e-9))
             for loser in sorted(arrived, key=arrived.__getitem__, reverse=True)[places:]:
                 del members[loser]
@@ -134,7 +139,7 @@ class HyperBandScheduler(RankingScheduler):
                 return
             bracket.rung, bracket.entrants = bracket.rung + 1, len(members)
             for trial in members:
-                if not bracket.holds_up(trial):
+                if not bracket.must_wait(trial):
                     controller.resume_trial(trial)
 
 

@@ -24,6 +24,7 @@ class MedianStoppingRule(RankingScheduler):
     finishes once every other trial has been made.
     """
 
+    _saved = ("_points", "_early_best", "_gave_way", "_demoted")
     _unsaved = frozenset({"_curves"})
 
     def __init__(
@@ -75,9 +76,9 @@ class MedianStoppingRule(RankingScheduler):
         self._record(trial, result)
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
-        last_call = tune_controller.spent or tune_controller.stalled
+        no_new_trials = tune_controller.spent or tune_controller.stalled
         for trial in tune_controller.get_live_trials():
-            if trial.is_resumable() and (last_call or trial.trial_id not in self._demoted):
+            if trial.is_resumable() and (no_new_trials or trial.trial_id not in self._demoted):
                 return trial
         return None
 
@@ -86,6 +87,15 @@ class MedianStoppingRule(RankingScheduler):
         self._curves = defaultdict(list)
         for (trial_id, _), point in self._points.items():
             self._curves[trial_id].append(point)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"min_samples_required": self._min_samples}
+
+    def _forget_trial(self, trial_id: str) -> None:
+        for index in range(len(self._curves.pop(trial_id, ()))):
+            del self._points[trial_id, index]
+        for table in (self._early_best, self._gave_way, self._demoted):
+            table.pop(trial_id, None)
 
     def _record(self, trial: Trial, result: Metrics) -> _Point | None:
         time, merit = self._time(result), self._merit(result)

@@ -1,4 +1,4 @@
-"""An experiment as the commands that explain it see it: live, finished or crashed."""
+"""Opening a live, finished or crashed experiment in order to look at it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuneyard.common.errors import TuneError
+from tuneyard.common.nested import flatten, number
 from tuneyard.core.resources import GPU, Share, format_amount
-from tuneyard.model.status import StatusSnapshot
+from tuneyard.model.status import RunState, StatusSnapshot
 from tuneyard.model.trial import Trial
 from tuneyard.store import experiment, lock
 from tuneyard.store.journal import Journal
@@ -15,11 +16,27 @@ from tuneyard.store.journal import Journal
 
 @dataclass(frozen=True)
 class ExperimentView:
+    """What `status`, `why` and `report` read, without running any of the user's code."""
+
     folder: Path
-    state: str
+    state: RunState
     snapshot: StatusSnapshot
     trials: list[Trial]
     journal: Journal
+
+    @property
+    def is_running(self) -> bool:
+        return self.state is RunState.RUNNING
+
+    def state_in_words(self) -> str:
+        failed = self.state is RunState.FAILED
+        return f"failed with {self.snapshot.error}" if failed else self.state.value
+
+    def score(self, trial: Trial) -> float | None:
+        """A trial's record is not written again with each result, so its last result goes first."""
+        metric = self.snapshot.metric or ""
+        latest = number(flatten(trial.last_result).get(metric))
+        return trial.scores.get(metric) if latest is None else latest
 
     def trial(self, name: str) -> Trial:
         """By number, id, name or folder."""
@@ -55,5 +72,5 @@ def opened(folder: Path) -> Iterator[ExperimentView]:
     was_live = lock.is_held(folder)
     with experiment.read(folder) as journal:
         snapshot = journal.snapshot()
-        state = "running" if was_live else snapshot.ended or "crashed"
+        state = RunState.RUNNING if was_live else snapshot.ended or RunState.CRASHED
         yield ExperimentView(folder, state, snapshot, journal.trials(unpickle=False), journal)

@@ -48,6 +48,8 @@ class Reporter:
 
 
 class Lines(Reporter):
+    """One line for each thing that happens, for a log or a pipe."""
+
     def __init__(self, summary: ProgressSummary, every_result: bool) -> None:
         super().__init__(summary)
         self._every_result = every_result
@@ -79,6 +81,8 @@ class Lines(Reporter):
 
 
 class Notebook(Reporter):
+    """One line that updates itself, so that a cell's output stays short."""
+
     interval = 1.0
 
     def open(self) -> None:

@@ -10,10 +10,12 @@ import msgspec
 
 from tuneyard.common.nested import merit
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, Share, format_amount, format_bytes
+from tuneyard.model.status import RunState
 from tuneyard.model.trial import Trial
+from tuneyard.store.runs import earlier_runs
 from tuneyard.ui.experiment_view import ExperimentView
 from tuneyard.ui.reasons import describe, describe_wait
-from tuneyard.ui.summary import params, show
+from tuneyard.ui.summary import first_values, params, score_text
 
 ROWS = 30
 
@@ -21,10 +23,10 @@ _ORDER = [Trial.RUNNING, Trial.PENDING, Trial.PAUSED, Trial.ERROR, Trial.TERMINA
 
 
 def as_data(view: ExperimentView) -> dict[str, Any]:
-    snapshot, live = view.snapshot, view.state == "running"
+    snapshot, live = view.snapshot, view.is_running
     return {
         "folder": str(view.folder.absolute()),
-        "state": view.state,
+        "state": view.state_in_words(),
         "metric": snapshot.metric,
         "mode": snapshot.mode,
         "total_trials": snapshot.total,
@@ -36,68 +38,59 @@ def as_data(view: ExperimentView) -> dict[str, Any]:
             "used": snapshot.paused_memory[0] * live,
             "budget": snapshot.paused_memory[1],
         },
-        "checkpoint_disk": {"used": _disk(view), "budget": snapshot.disk_budget},
-        "next_trial_waits_for": (describe_wait(snapshot.next_waits_for) or None) if live else None,
+        "checkpoint_disk": {"used": _disk_used(view), "budget": snapshot.disk_budget},
+        "next_trial_waits_for": (describe(snapshot.next_waits_for) or None) if live else None,
+        "earlier_runs": [str(path.absolute()) for path in earlier_runs(view.folder)],
         "trials": [_trial_data(view, trial) for trial in view.trials],
     }
 
 
 def headlines(view: ExperimentView) -> Iterator[str]:
-    data, snapshot = as_data(view), view.snapshot
-    counts = Counter(trial["status"] for trial in data["trials"])
+    snapshot = view.snapshot
+    counts = Counter(_status(view, trial) for trial in view.trials)
     of = "" if snapshot.total is None else f" of {snapshot.total}"
-    yield f"{view.folder}: {view.state}"
-    yield f"{len(view.trials)}{of} trials: " + ", ".join(
-        f"{n} {word}" for word, n in counts.items()
-    )
-    if view.state == "running":
-        booked = {
-            name: pair
-            for name, pair in snapshot.booked.items()
-            if pair[0] or name in (CPU, GPU, MEMORY)
-        }
-        yield "booked: " + ", ".join(_part(name, *pair) for name, pair in booked.items())
+    yield f"{view.folder}: {view.state_in_words()}"
+    yield f"{len(view.trials)}{of} trials: " + ", ".join(f"{n} {s}" for s, n in counts.items())
+    if view.is_running:
+        yield "booked: " + ", ".join(
+            _booked(name, booked, total)
+            for name, (booked, total) in snapshot.booked.items()
+            if booked or name in (CPU, GPU, MEMORY)
+        )
         yield "paused memory: {} of {}".format(*map(format_bytes, snapshot.paused_memory))
-    elif view.state != "finished":
+    elif view.state is not RunState.FINISHED and view.folder.is_dir():
         yield "To go on, use Tuner.restore()."
     budget = "" if snapshot.disk_budget is None else f" of {format_bytes(snapshot.disk_budget)}"
-    yield f"checkpoints: {format_bytes(_disk(view))}{budget}"
-    if data["next_trial_waits_for"]:
-        yield f"next trial: {data['next_trial_waits_for']}"
+    yield f"checkpoints: {format_bytes(_disk_used(view))}{budget}"
+    if view.is_running and snapshot.next_waits_for:
+        yield f"next trial: {describe(snapshot.next_waits_for)}"
+    for path in earlier_runs(view.folder):
+        yield f"earlier run: {path}"
 
 
 def rows(view: ExperimentView, limit: int | None) -> list[list[str]]:
     """The unfinished trials first, and then the best."""
 
     def order(trial: Trial) -> tuple[int, float]:
-        score = trial.scores.get(view.snapshot.metric or "", math.nan)
+        score = view.score(trial) if trial.is_finished() else 0
         return _ORDER.index(trial.status), -merit(
-            score, view.snapshot.mode
-        ) if trial.is_finished() else 0
-
-    table = [["trial", "status", "step", view.snapshot.metric or "", "share", "uses", "note"]]
-    for trial in sorted(view.trials, key=order)[:limit]:
-        data, now = _trial_data(view, trial), view.snapshot.trials.get(trial.number)
-        use = data["use"] or {}
-        uses = [f"{format_bytes(size)} {place}" for place, size in use.items() if size]
-        share = view.describe([now.share]) if now and data["share"] and now.share else ""
-        note = data["waits_for"] or (data["error"] or "")[:100] or params(trial)
-        status = "borrowing" if data["borrowed"] else data["status"]
-        table.append(
-            [
-                f"{trial.number:05d}",
-                status,
-                str(trial.step),
-                show(trial.scores.get(view.snapshot.metric or "")),
-                share,
-                ", ".join(uses),
-                note,
-            ]
+            math.nan if score is None else score, view.snapshot.mode
         )
-    return table
+
+    heading = [
+        "trial",
+        "status",
+        "step",
+        view.snapshot.metric or "reported",
+        "share",
+        "uses",
+        "note",
+    ]
+    return [heading, *(_row(view, trial) for trial in sorted(view.trials, key=order)[:limit])]
 
 
 def story(view: ExperimentView, trial: Trial) -> list[list[str]]:
+    """A row for each event in the trial's history, and one for where it is now."""
     table, held = [], list[Share]()
     for event in view.journal.events():
         if event.trial == trial.number:
@@ -107,26 +100,44 @@ def story(view: ExperimentView, trial: Trial) -> list[list[str]]:
             if event.lost:
                 notes.append(f"{event.lost:.1f} s of work lost")
             moment = datetime.datetime.fromtimestamp(event.time).isoformat(" ", "milliseconds")
-            table.append([moment, event.kind, "; ".join(filter(None, notes))])
+            table.append([moment, event.kind.value, "; ".join(filter(None, notes))])
             held = event.shares
     data = _trial_data(view, trial)
+    now = data["waits_for"] or data["error"] or f"at step {trial.step}"
+    return [*table, ["now", data["status"], now]]
+
+
+def _row(view: ExperimentView, trial: Trial) -> list[str]:
+    data = _trial_data(view, trial)
+    share = view.snapshot.trials[trial.number].share if data["share"] else None
+    uses = (f"{format_bytes(size)} {place}" for place, size in (data["use"] or {}).items() if size)
     return [
-        *table,
-        ["now", data["status"], data["waits_for"] or data["error"] or f"at step {trial.step}"],
+        f"{trial.number:05d}",
+        "borrowing" if data["borrowed"] else data["status"],
+        str(trial.step),
+        score_text(trial, view.snapshot.metric, view.score(trial)),
+        view.describe([share]) if share else "",
+        ", ".join(uses),
+        data["waits_for"] or (data["error"] or "")[:100] or params(trial),
     ]
 
 
+def _status(view: ExperimentView, trial: Trial) -> str:
+    return trial.status.lower() if view.is_running or trial.is_finished() else "unfinished"
+
+
 def _trial_data(view: ExperimentView, trial: Trial) -> dict[str, Any]:
-    live = view.state == "running" and not trial.is_finished()
-    now = view.snapshot.trials.get(trial.number) if live else None
-    score = trial.scores.get(view.snapshot.metric or "", math.nan)
+    is_live = view.is_running and not trial.is_finished()
+    now = view.snapshot.trials.get(trial.number) if is_live else None
+    score = view.score(trial)
     return {
         "number": trial.number,
         "id": trial.trial_id,
-        "status": trial.status.lower() if live or trial.is_finished() else "unfinished",
+        "status": _status(view, trial),
         "step": trial.step,
         "attempts": trial.attempt,
-        "score": score if math.isfinite(score) else None,
+        "score": score if score is not None and math.isfinite(score) else None,
+        "reported": first_values(trial),
         "params": trial.evaluated_params,
         "share": msgspec.to_builtins(now.share) if now and now.share else None,
         "use": {"host": now.use.host, "gpu": now.use.gpu} if now and now.use else None,
@@ -136,10 +147,10 @@ def _trial_data(view: ExperimentView, trial: Trial) -> dict[str, Any]:
     }
 
 
-def _part(name: str, booked: int, total: int) -> str:
+def _booked(name: str, booked: int, total: int) -> str:
     part = format_bytes(booked) if name == MEMORY else f"{booked / WHOLE:g}"
     return f"{part} of {format_amount(name, total)}"
 
 
-def _disk(view: ExperimentView) -> int:
+def _disk_used(view: ExperimentView) -> int:
     return sum(stored.size for trial in view.trials for stored in trial.checkpoints.values())

@@ -1,5 +1,6 @@
 """The figures that every kind of progress output shows, kept at a constant cost for each trial."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -7,13 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tuneyard.common.nested import merit
+from tuneyard.common.nested import flatten, merit, number
 from tuneyard.common.text import printable
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, format_bytes
 from tuneyard.model.trial import Trial
+from tuneyard.trial.meter import AUTOMATIC_KEYS
+
+_VALUES_SHOWN = 3
 
 
 class ProgressSummary:
+    """Counts of trials, the best one so far, and the resources in use."""
+
     def __init__(
         self,
         folder: Path,
@@ -98,6 +104,22 @@ def show(value: Any) -> str:
     return printable(getattr(value, "__name__", None) or str(value), 24)
 
 
+def first_values(trial: Trial) -> dict[str, float]:
+    """The first few numbers that the trial last reported, to show when no metric is named."""
+    own = {key: value for key, value in trial.last_metrics().items() if key not in AUTOMATIC_KEYS}
+    numbers = ((key, value) for key, value in flatten(own).items() if number(value) is not None)
+    return dict(itertools.islice(numbers, _VALUES_SHOWN))
+
+
+def score_text(trial: Trial, metric: str | None, score: float | None) -> str:
+    """For the metric's column of a table."""
+    return show(score) if metric else _pairs(first_values(trial))
+
+
 def params(trial: Trial) -> str:
-    pairs = (f"{name}={show(value) or value}" for name, value in trial.evaluated_params.items())
+    return _pairs(trial.evaluated_params)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    pairs = (f"{name}={show(value) or value}" for name, value in values.items())
     return printable(" ".join(pairs), 160)

@@ -12,7 +12,7 @@ from rich.text import Text
 from tuneyard.common.text import printable
 from tuneyard.model.trial import Trial
 from tuneyard.ui.reporters import Reporter
-from tuneyard.ui.summary import ProgressSummary, params, show
+from tuneyard.ui.summary import ProgressSummary, params, score_text
 
 _COLOURS = {Trial.RUNNING: "green", Trial.PAUSED: "yellow", Trial.ERROR: "red"}
 _MAX_ROWS = 12
@@ -20,6 +20,8 @@ _OTHER_LINES = 10
 
 
 class LiveTable(Reporter):
+    """A table that is redrawn in place."""
+
     interval = 0.25
 
     def __init__(self, summary: ProgressSummary) -> None:
@@ -58,7 +60,7 @@ def _trials(summary: ProgressSummary, rows: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, expand=True)
     table.add_column("trial", no_wrap=True)
     table.add_column("status", no_wrap=True)
-    for heading in ("step", "time", printable(summary.metric or "", 20)):
+    for heading in ("step", "time", printable(summary.metric or "reported", 20)):
         table.add_column(Text(heading), justify="right", no_wrap=True)
     table.add_column("config", no_wrap=True, overflow="ellipsis", ratio=1)
     live = sorted(summary.live.values(), key=lambda trial: trial.status != Trial.RUNNING)
@@ -71,7 +73,7 @@ def _trials(summary: ProgressSummary, rows: int) -> Table:
             ),
             str(trial.step),
             f"{trial.last_result.get('time_total_s', 0):.1f}s",
-            show(summary.score(trial)),
+            Text(score_text(trial, summary.metric, summary.score(trial))),
             Text(params(trial)),
         )
     return table

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from tuneyard.common.nested import flatten, number
-from tuneyard.model.history import Sample
+from tuneyard.model.history import EventKind, Sample
 from tuneyard.model.trial import Trial
 from tuneyard.ui.experiment_view import ExperimentView
 from tuneyard.ui.reasons import describe
@@ -22,7 +22,7 @@ MAX_BANDS = 30_000
 _BEST, _OTHERS, _POINTS, _DOTS, _PARAMS = 10, 200, 200, 2_000, 12
 _COLOURS = qualitative.Safe[:-1]  # The last is grey, which stands for idle.
 _GAP = 1.15
-_MARKS = {"paused": ("line-ns", "#222"), "evicted": ("x-thin", "#c00")}
+_MARKS = {EventKind.PAUSED: ("line-ns", "#222"), EventKind.EVICTED: ("x-thin", "#c00")}
 
 
 def timeline(line: Timeline) -> Any:
@@ -50,9 +50,9 @@ def timeline(line: Timeline) -> Any:
         showlegend=False,
     )
     for kind, (symbol, colour) in _MARKS.items():
-        marks = _thinned([mark for mark in line.marks if mark.kind == kind], _DOTS)
+        marks = _thinned([mark for mark in line.marks if mark.event.kind is kind], _DOTS)
         figure.add_scatter(
-            name=kind,
+            name=kind.value,
             mode="markers",
             showlegend=True,
             x=[(mark.event.time - line.start) / scale for mark in marks],

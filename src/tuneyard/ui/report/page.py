@@ -46,7 +46,7 @@ def render(view: ExperimentView, metric: str | None = None, mode: str | None = N
     best = {f"Best {metric}": f"{scores[ranked[0]]:.5g}"} if ranked else {}
     data = {
         "facts": {
-            "State": view.state,
+            "State": view.state_in_words(),
             "Trials": f"{len(view.trials):,}",
             **best,
             **_waste(line),

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tuneyard.core.resources import CPU, WHOLE, Grant, Share
-from tuneyard.model.history import Event
+from tuneyard.model.history import Event, EventKind
 
-_MARKED = ("paused", "evicted")
+_MARKED = (EventKind.PAUSED, EventKind.EVICTED)
 
 
 @dataclass
 class Band:
+    """A rectangle in a lane: one trial holds this much from `start` to `end`."""
+
     trial: int
     start: float
     end: float
@@ -57,7 +59,8 @@ class Lane:
 
 @dataclass
 class Mark:
-    kind: str
+    """A pause or an eviction, drawn at the height of its trial's last band."""
+
     event: Event
     lane: Lane
     level: float
@@ -65,6 +68,8 @@ class Mark:
 
 @dataclass
 class Timeline:
+    """All that the timeline chart and the report's totals are made from."""
+
     lanes: list[Lane]
     marks: list[Mark]
     start: float
@@ -87,12 +92,12 @@ def build(events: Iterable[Event], nodes: list[Grant], last_seen: float) -> Time
     times: list[float] = []
     marks, lost, evictions, away = [], 0.0, 0, 0.0
     for event in events:
-        if event.kind == "restored" and times:  # What a crashed run held ended with it.
+        if event.kind is EventKind.RESTORED and times:  # What a crashed run held ended with it.
             for lane in lanes.values():
                 lane.close(times[-1])
             away += event.time - times[-1]
         times.append(max(event.time, *times[-1:], 0))
-        lost, evictions = lost + event.lost, evictions + (event.kind == "evicted")
+        lost, evictions = lost + event.lost, evictions + (event.kind is EventKind.EVICTED)
         now = _by_lane(event.shares)
         for key, amount in (dict.fromkeys(held.pop(event.trial, ()), 0) | now).items():
             lane = lanes.setdefault(key, Lane(" ".join(key), max(WHOLE, amount), key[1] != CPU))
@@ -102,7 +107,7 @@ def build(events: Iterable[Event], nodes: list[Grant], last_seen: float) -> Time
         held[event.trial] = now
         if event.kind in _MARKED and event.trial in latest:
             lane, band = latest[event.trial]
-            marks.append(Mark(event.kind, event, lane, band.bottom + band.height / 2))
+            marks.append(Mark(event, lane, band.bottom + band.height / 2))
     start, end = min(times, default=last_seen), max([last_seen, *times[-1:]])
     for lane in lanes.values():
         lane.close(end)
