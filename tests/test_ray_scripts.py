@@ -247,3 +247,97 @@ def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_
     )
     assert len(set(theirs["stopped at"])) > 1
     assert ours == theirs
+
+
+DOTTED_NAMES = """
+    import helper
+    import ray.air.session
+    import ray.tune.search.optuna
+    import ray.tune.utils.util as util
+    import tuneyard
+
+    def look_up():
+        found = ray.tune.get_context, util.flatten_dict, ray.tune.search.optuna.OptunaSearch
+        return [each.__name__ for each in (*found, *helper.look_up())]
+
+    class Service:
+        def look_up(self):
+            return look_up()
+
+    def train(config):
+        in_service = tuneyard.service(Service, "names").look_up()
+        ray.tune.report({"found": [look_up(), in_service, *tuneyard.run_workers(look_up)]})
+
+    (result,) = ray.tune.Tuner(train).fit()
+    assert result.metrics.get("found") == [look_up()] * 3, result.error
+"""
+
+
+@pytest.mark.slow
+def test_dotted_names_work_in_trials_workers_and_services(tuneyard_run, ray_is, tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "import ray\n"
+        "def look_up():\n"
+        "    trial, stopper = ray.tune.experiment.trial.Trial, ray.tune.stopper.Stopper\n"
+        "    return trial, stopper, ray.air.session.report, ray.train.report\n"
+    )
+    tuneyard_run(DOTTED_NAMES, options=ray_is)
+
+
+TRAINER_IN_A_TRIAL = """
+    import ray.train.torch
+    import ray.tune
+    import ray.tune.integration.ray_train
+    import ray.tune.stopper
+
+    def loop():
+        for epoch in range(3):
+            ray.train.report({"epoch": epoch})
+
+    def train(config):
+        relay = ray.tune.integration.ray_train.TuneReportCallback()
+        name = ray.tune.get_context().get_trial_id()
+        running = ray.train.RunConfig(name=name, callbacks=[relay])
+        ray.train.torch.TorchTrainer(loop, run_config=running).fit()
+
+    ray.init(num_cpus=2, include_dashboard=False)
+    results = ray.tune.Tuner(
+        train,
+        tune_config=ray.tune.TuneConfig(num_samples=2),
+        run_config=ray.tune.RunConfig(stop=ray.tune.stopper.MaximumIterationStopper(1)),
+    ).fit()
+    assert [result.metrics.get("epoch") for result in results] == [0, 0], results.errors
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_trainers_that_are_stopped_early_free_their_workers(tuneyard_run, ray_environment):
+    tuneyard_run(TRAINER_IN_A_TRIAL)
+
+
+SHRINKING_SHARES = """
+    import ray
+    from ray import tune
+    from ray.tune.schedulers import ResourceChangingScheduler
+
+    def train(config):
+        for step in range(3):
+            tune.utils.wait_for_gpu(target_util=0.6)
+            share = ray.tune.get_context().get_trial_resources().required_resources["GPU"]
+            ray.tune.report({"share": share})
+
+    ray.init(num_cpus=4, num_gpus=1)
+    smaller = tune.PlacementGroupFactory([{"GPU": 0.2}])
+    scheduler = ResourceChangingScheduler(None, lambda *_: smaller)
+    results = tune.Tuner(
+        tune.with_resources(train, {"gpu": 0.4}),
+        tune_config=tune.TuneConfig(num_samples=4, scheduler=scheduler),
+    ).fit()
+    assert [result.metrics.get("share") for result in results] == [0.2] * 4, results.errors
+"""
+
+
+@pytest.mark.slow
+def test_trials_wait_for_a_declared_gpu_and_shrink_their_shares(tuneyard_run):
+    tuneyard_run(SHRINKING_SHARES, options=LOCAL)

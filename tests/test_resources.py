@@ -168,3 +168,15 @@ def test_other_systems_are_refused_clearly(sweep, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(tune.TuneError, match="Linux only"):
         sweep(lambda config: 0)
+
+
+def test_wait_for_gpu_returns_on_a_declared_gpu_and_raises_without_one(sweep, monkeypatch):
+    def train(config):
+        return {"waited": [tune.utils.wait_for_gpu(), tune.utils.wait_for_gpu(0, target_util=0.6)]}
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    tuneyard.init(num_cpus=2, num_gpus=1)
+    trainable = tune.with_resources(train, lambda config: {"cpu": 1, "gpu": config["gpu"]})
+    with_gpu, without = sweep(trainable, {"gpu": tune.grid_search([0.4, 0])})
+    assert with_gpu.metrics["waited"] == [True, True]
+    assert "There is no GPU to wait for" in str(without.error)

@@ -9,17 +9,21 @@ from typing import Any
 
 
 def on_first_use(
-    package: str, homes: Mapping[str, str], missing: Callable[[str], Exception] | None = None
+    package: str, homes: Mapping[str, str], otherwise: Callable[[str], Any] | None = None
 ) -> Callable[[str], Any]:
-    """A module's `__getattr__`. A name's home is the module that defines it, or that it is."""
+    """A `__getattr__` for `package` that imports a name only when it is used.
+
+    `homes` maps each name to the module that defines it, or to the submodule of that name.
+    Any other name is left to `otherwise`.
+    """
 
     def find(name: str) -> Any:
-        if name not in homes and missing:
-            raise missing(name)
+        if name not in homes and otherwise:
+            return otherwise(name)
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         home = importlib.import_module(homes[name])
-        return home if home.__name__ == f"{package}.{name}" else getattr(home, name)
+        return home if homes[name] == f"{package}.{name}" else getattr(home, name)
 
     return find
 
@@ -31,6 +35,8 @@ def after_import(name: str, then: Callable[[Any], None]) -> None:
         return
 
     class Finder:
+        """Lets the usual finders locate the module, and hooks the end of its execution."""
+
         @staticmethod
         def find_spec(fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
             if fullname != name:

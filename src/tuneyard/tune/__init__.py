@@ -101,17 +101,6 @@ __all__ = [
 ]
 
 _CONFIGS = ("CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig")
-_SUBMODULES = (
-    "error",
-    "experiment",
-    "schedulers",
-    "search",
-    "stopper",
-    "utils",
-    "logger",
-    "suggest",
-    "integration",
-)
 _OLDER = ("create_scheduler", "create_searcher", "register_trainable", "run")
 _REPORTERS = ("CLIReporter", "JupyterNotebookReporter", "ProgressReporter")
 
@@ -128,8 +117,7 @@ __getattr__ = on_first_use(
         "SyncConfig": "tuneyard.tune.compat.settings",
         **dict.fromkeys(_OLDER, "tuneyard.tune.compat.run"),
         **dict.fromkeys(_REPORTERS, "tuneyard.tune.progress_reporter"),
-        **{name: f"tuneyard.tune.{name}" for name in _SUBMODULES},
     },
-    lambda name: modules.missing(__name__, name, __all__),
+    lambda name: modules.import_submodule(__name__, name),
 )
 modules.install()

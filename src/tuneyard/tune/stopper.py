@@ -10,6 +10,7 @@ from tuneyard.policies.stoppers import (
     TimeoutStopper,
     TrialPlateauStopper,
 )
+from tuneyard.tune.compat.modules import import_submodules_on_use
 
 __all__ = [
     "CombinedStopper",
@@ -21,3 +22,4 @@ __all__ = [
     "TimeoutStopper",
     "TrialPlateauStopper",
 ]
+import_submodules_on_use(globals())

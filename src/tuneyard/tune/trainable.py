@@ -8,8 +8,10 @@ from typing import Any
 from tuneyard.common.nested import Config
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
 from tuneyard.trial.trainable import Trainable
+from tuneyard.tune.compat.modules import import_submodules_on_use
 
 __all__ = ["Trainable", "with_parameters", "with_resources"]
+import_submodules_on_use(globals())
 
 _RESOURCES = "_tuneyard_resources"
 """Holds a list of one, so that a function kept on a class does not become a method."""

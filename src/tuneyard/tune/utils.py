@@ -10,8 +10,10 @@ from tuneyard.common.errors import check_count
 from tuneyard.core.resources import WHOLE
 from tuneyard.system import processes
 from tuneyard.trial.session import Session
+from tuneyard.tune.compat.modules import import_submodules_on_use
 
 __all__ = ["date_str", "flatten_dict", "wait_for_gpu"]
+import_submodules_on_use(globals())
 
 
 def date_str() -> str:
@@ -39,16 +41,18 @@ def wait_for_gpu(
 
     By default the card is the trial's first, and the wait ends when its current share is free.
     `gpu_id` is an entry of `CUDA_VISIBLE_DEVICES` or a UUID; `gpu_memory_limit` is an older name
-    for `target_util`.
+    for `target_util`. A card that was only declared has no memory to measure, so there is no wait.
     """
     check_count("retry", retry, 1)
     target = gpu_memory_limit if target_util is None else target_util
     card = _card(gpu_id)
+    if card.uuid is None:
+        return True
     shares = Session.current.share.gpus if Session.current else {}
     for attempt in range(retry):
         time.sleep(delay_s if attempt else 0)
         with nvml.nvml():
-            reading = nvml.read(card.uuid) if card.uuid else None
+            reading = nvml.read(card.uuid)
         if reading is None:
             raise RuntimeError(f"NVML cannot read the memory of GPU {card.id}.")
         if target is None:
@@ -64,7 +68,7 @@ def wait_for_gpu(
 
 
 def _card(gpu_id: int | str | None) -> nvml.Gpu:
-    cards = nvml.discover(None)
+    cards = nvml.visible()
     if not cards:
         raise RuntimeError(
             'There is no GPU to wait for. Ask for one: tune.with_resources(train, {"gpu": 1}).'

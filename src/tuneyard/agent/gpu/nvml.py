@@ -39,6 +39,12 @@ def discover(declared: int | None) -> list[Gpu]:
     return found[:declared] + [Gpu(name) for name in ids[len(found) : declared]]
 
 
+def visible() -> list[Gpu]:
+    """The cards in `CUDA_VISIBLE_DEVICES`, including declared ones that NVML does not know."""
+    mask = _inherited_mask()
+    return discover(None if mask is None else len(mask))
+
+
 @contextlib.contextmanager
 def nvml() -> Iterator[bool]:
     """Yields whether this machine has a working NVIDIA driver."""

@@ -1,5 +1,6 @@
-"""Ray Tune's further import paths, made on demand, and what to say about names that we lack."""
+"""Ray Tune's import paths that have no file here, and advice for the names that are not offered."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -59,7 +60,10 @@ NOT_OFFERED = {
 
 
 def missing(module: str, name: str, known: Iterable[str]) -> Exception:
-    """An ImportError for a name of Ray's, since `from ... import` would hide any other message."""
+    """The error for a name that `module` lacks.
+
+    Advice comes as an ImportError, because `from ... import` replaces an AttributeError's text.
+    """
     if name in NOT_OFFERED:
         return ImportError(f"tuneyard does not offer {module}.{name}. {NOT_OFFERED[name]}.")
     return AttributeError(
@@ -67,15 +71,29 @@ def missing(module: str, name: str, known: Iterable[str]) -> Exception:
     )
 
 
-def explain_missing(module: ModuleType) -> None:
-    def find(name: str) -> Any:
-        raise missing(module.__name__, name, vars(module).get("__all__", ()))
+def import_submodule(package: str, name: str) -> ModuleType:
+    """Resolve the attribute `package.name` by importing it, or explain why there is none."""
+    if not name.startswith("_") and name not in NOT_OFFERED:
+        try:
+            return importlib.import_module(f"{package}.{name}")
+        except ModuleNotFoundError as error:
+            if not (error.name or "").endswith(f".{name}"):
+                raise
+    raise missing(package, name, vars(sys.modules[package]).get("__all__", ()))
 
-    vars(module).setdefault("__getattr__", find)
+
+def import_submodules_on_use(namespace: dict[str, Any]) -> None:
+    """Make the module with these globals a package whose submodules need no import statement.
+
+    A trial does not run the script's imports again, so each step of a dotted name such as
+    `ray.tune.search.optuna.OptunaSearch` has to import itself.
+    """
+    namespace.setdefault("__path__", [])  # Ray has packages where we have plain modules.
+    namespace.setdefault("__getattr__", functools.partial(import_submodule, namespace["__name__"]))
 
 
 class Alias:
-    """A loader that hands over a module made or found elsewhere."""
+    """An import loader that supplies a module which was made or found under another name."""
 
     def __init__(self, get: Callable[[], ModuleType]) -> None:
         self._get = get
@@ -88,11 +106,11 @@ class Alias:
 
     def exec_module(self, module: ModuleType) -> None:
         found = sys.modules[module.__name__] = self._get()
-        vars(found).setdefault("__path__", [])  # Ray has packages where we have modules.
+        import_submodules_on_use(vars(found))
 
 
 class _Finder:
-    """Comes last, and so is asked only for modules that have no file."""
+    """Supplies the modules in `_HOMES`. It is the last finder, so real files take precedence."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -111,10 +129,9 @@ class _Finder:
 
 
 def view_of(name: str, home: ModuleType) -> ModuleType:
-    """A module of its own, since importing below it sets attributes on it."""
+    """A copy of `home` under another name. Importing a submodule would change the original."""
     view = ModuleType(name)
     vars(view).update({key: value for key, value in vars(home).items() if key[:2] != "__"})
-    explain_missing(view)
     return view
 
 

@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from tuneyard import tune
-from tuneyard.common.lazy import after_import
+from tuneyard.common.lazy import after_import, on_first_use
 from tuneyard.driver import runtime
 from tuneyard.trial.program import SET_UP
 from tuneyard.tune.compat import session
-from tuneyard.tune.compat.modules import Alias, explain_missing, view_of
+from tuneyard.tune.compat.modules import Alias, view_of
 
 _FUNCTIONS = ("report", "get_checkpoint", "get_context")
 _SETTINGS = ("RunConfig", "CheckpointConfig", "FailureConfig")
@@ -27,6 +27,9 @@ def install() -> None:
     has_ray = importlib.util.find_spec("ray") is not None
     has_train = has_ray and all(map(importlib.util.find_spec, _TRAIN_NEEDS))
     sys.meta_path.insert(0, _Finder(has_ray, has_train))
+    if has_ray:
+        after_import("ray", functools.partial(_import_on_use, ("tune", "train", "air")))
+        after_import("ray.air", functools.partial(_import_on_use, ("session", "checkpoint")))
     if has_train:
         after_import("ray.train", _share_names)
         after_import("ray.air", _share_names)
@@ -52,10 +55,21 @@ class _Finder:
         return None
 
 
+def _import_on_use(submodules: tuple[str, ...], package: ModuleType) -> None:
+    """Make `ray.tune` and its like work after a bare `import ray`, as in Ray Tune's own workers.
+
+    A trial does not repeat the script's imports, and its pickle names our modules, not Ray's.
+    """
+    homes = {name: f"{package.__name__}.{name}" for name in submodules}
+    vars(package)["__getattr__"] = on_first_use(
+        package.__name__, homes, vars(package).get("__getattr__")
+    )
+
+
 def _tune_module(name: str) -> ModuleType:
     ours = name.replace("ray", "tuneyard", 1)
     try:
-        module = importlib.import_module(ours)
+        return importlib.import_module(ours)
     except ModuleNotFoundError as error:
         if error.name != ours:
             raise
@@ -63,8 +77,6 @@ def _tune_module(name: str) -> ModuleType:
         raise ModuleNotFoundError(
             f"tuneyard does not offer {name}. What it has of that is in {parent}.", name=name
         ) from None
-    explain_missing(module)
-    return module
 
 
 def _train_module(name: str) -> ModuleType:

@@ -1,1 +1,5 @@
 """Callbacks by which other libraries report."""
+
+from tuneyard.tune.compat.modules import import_submodules_on_use
+
+import_submodules_on_use(globals())
