@@ -341,3 +341,56 @@ SHRINKING_SHARES = """
 @pytest.mark.slow
 def test_trials_wait_for_a_declared_gpu_and_shrink_their_shares(tuneyard_run):
     tuneyard_run(SHRINKING_SHARES, options=LOCAL)
+
+
+OPTIONS = """
+    import os, warnings
+    import pytest, ray
+    from pyarrow import fs
+    from ray import air, train, tune
+
+    elsewhere = fs.SubTreeFileSystem("/", fs.LocalFileSystem())
+
+    def fit(trainable=lambda config: 0, kind=train.RunConfig, **options):
+        return tune.Tuner(trainable, run_config=kind(**options)).fit()
+
+    for kind in (train.RunConfig, air.RunConfig, air.config.RunConfig, tune.RunConfig):
+        with pytest.raises(ValueError, match="filesystem"):
+            fit(kind=kind, storage_filesystem=elsewhere)
+        with pytest.raises(TypeError, match="worker_runtime_env"):
+            fit(kind=kind, worker_runtime_env={"env_vars": {"A": "1"}})
+        with pytest.raises(TypeError, match="controller_failure_limit"):
+            fit(kind=kind, failure_config=train.FailureConfig(controller_failure_limit=2))
+    with pytest.warns(UserWarning, match="ignores sync_config"):
+        fit(sync_config=tune.SyncConfig(sync_artifacts=True))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert not fit(storage_filesystem=fs.LocalFileSystem()).errors
+
+    (error,) = fit(lambda config: train.report({}, train.Checkpoint(".", elsewhere))).errors
+    assert "filesystem" in str(error)
+    (error,) = fit(lambda config: train.report({}, checkpoint_dir_name="best")).errors
+    assert "checkpoint_dir_name" in str(error)
+
+    with pytest.warns(UserWarning, match=r"ignores runtime_env\\['pip'\\], address in"):
+        ray.init("auto", runtime_env={"env_vars": {"A": "1"}, "pip": ["x"]}, log_to_driver=True)
+    assert fit(lambda config: {"A": os.environ["A"]})[0].metrics["A"] == "1"
+"""
+
+
+@pytest.mark.slow
+def test_no_option_of_rays_is_dropped_without_a_word(tuneyard_run):
+    tuneyard_run(OPTIONS, options=LOCAL)
+
+
+@pytest.mark.slow
+def test_the_settings_objects_of_ray_tune_itself_lose_no_option(script):
+    script("""
+        import pytest, ray.tune
+        from pyarrow import fs
+        elsewhere = fs.SubTreeFileSystem("/", fs.LocalFileSystem())
+        with pytest.raises(ValueError, match="filesystem"):
+            tune.Tuner(print, run_config=ray.tune.RunConfig(storage_filesystem=elsewhere))
+        syncing = ray.tune.RunConfig("e", HERE, sync_config=ray.tune.SyncConfig(sync_period=1))
+        with pytest.warns(UserWarning, match="ignores sync_config"):
+            tune.Tuner(lambda config: 0, run_config=syncing).fit()
+    """).run()

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import importlib.util
+import os
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,15 @@ from tuneyard.tune.compat.modules import Alias, view_of
 _FUNCTIONS = ("report", "get_checkpoint", "get_context")
 _SETTINGS = ("RunConfig", "CheckpointConfig", "FailureConfig")
 _TRAIN_NEEDS = ("fsspec", "pyarrow", "pydantic", "requests")
+_TRAINER_REPORT_OPTIONS = {
+    *("checkpoint_dir_name", "checkpoint_upload_mode", "checkpoint_upload_fn"),
+    *("delete_local_checkpoint_after_upload", "validation"),
+}
+_RAY_DAEMON_OPTIONS = {
+    *("include_dashboard", "dashboard_host", "dashboard_port", "object_store_memory", "_temp_dir"),
+    *("ignore_reinit_error", "configure_logging", "logging_level", "log_to_driver", "namespace"),
+}
+"""Arguments of `ray.init` that only set up Ray's own processes, and so change no trial."""
 _ALWAYS_OURS = ("ray.air.session", "ray.air.checkpoint")
 _OURS_WITHOUT_TRAIN = ("ray.train", "ray.air", "ray.air.config")
 
@@ -106,14 +117,24 @@ def _ray_module() -> ModuleType:
     return module
 
 
-def _declare(*address: Any, **options: Any) -> None:
-    capacity: dict[str, Any] = {
-        name: options.get(name) for name in ("num_cpus", "num_gpus", "resources")
-    }
-    if any(value is not None for value in (*capacity.values(), options.get("_memory"))):
-        runtime.init(memory=options.get("_memory"), **capacity)
+def _declare(address: str | None = None, **options: Any) -> None:
+    """Stands in for `ray.init` where no Ray is started."""
+    capacity = {name: options.pop(name, None) for name in ("num_cpus", "num_gpus", "resources")}
+    capacity["memory"] = options.pop("_memory", None)
+    if any(value is not None for value in capacity.values()):
+        runtime.init(**capacity)
     elif sys._getframe(1).f_globals.get("__name__", "").startswith("ray."):
         raise RuntimeError("That call needs a running Ray: leave out --engine.")
+    environment = dict(options.pop("runtime_env", None) or {})
+    os.environ.update(environment.pop("env_vars", {}))  # Trials inherit this process's.
+    options |= {f"runtime_env[{key!r}]": value for key, value in environment.items()}
+    options["address"] = None if address == "local" else address
+    if ignored := [name for name in options if options[name] and name not in _RAY_DAEMON_OPTIONS]:
+        warnings.warn(
+            f"tuneyard ignores {', '.join(ignored)} in ray.init(), since it starts no Ray here. "
+            "To run on Ray, install it and leave out --engine.",
+            stacklevel=2,
+        )
 
 
 class _Either:
@@ -126,8 +147,21 @@ class _Either:
         in_worker = (
             not session.is_session_enabled() and "ray.train.v2.api.train_fn_utils" in sys.modules
         )
-        home = sys.modules["ray.train.v2.api.train_fn_utils"] if in_worker else tune
-        return getattr(home, self.__name__)(*args, **kwargs)
+        if in_worker:
+            function = getattr(sys.modules["ray.train.v2.api.train_fn_utils"], self.__name__)
+        else:
+            function = _report if self.__name__ == "report" else getattr(tune, self.__name__)
+        return function(*args, **kwargs)
+
+
+def _report(metrics: Any = None, checkpoint: Any = None, **keywords: Any) -> None:
+    """`ray.train.report` in a trial, where `tune.report` would take its options for metrics."""
+    if metrics is not None and (options := sorted(keywords.keys() & _TRAINER_REPORT_OPTIONS)):
+        raise TypeError(
+            f"ray.train.report() takes {', '.join(options)} only in a Ray Train worker. In a "
+            "trial, tuneyard names and stores the checkpoint itself: leave that out."
+        )
+    tune.report(metrics, checkpoint=checkpoint, **keywords)
 
 
 def _share_names(module: ModuleType) -> None:

@@ -16,6 +16,7 @@ import cloudpickle
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint
 from tuneyard.trial import context
 from tuneyard.trial.session import Session
+from tuneyard.tune.compat.settings import is_from_ray, unless_local
 
 _DICT_FILE = "dict_checkpoint.pkl"
 
@@ -33,8 +34,8 @@ def report(
     if keywords or metrics is None:
         bare = {} if metrics is None else {"_metric": metrics}
         metrics = {**(metrics if isinstance(metrics, Mapping) else bare), **keywords}
-    if type(checkpoint).__module__.startswith("ray."):
-        checkpoint = Checkpoint(checkpoint.path)
+    if is_from_ray(checkpoint):
+        checkpoint = Checkpoint(checkpoint.path, unless_local(checkpoint.filesystem))
     try:
         context.report(metrics, checkpoint=checkpoint or (_pending[-1] if _pending else None))
     finally:

@@ -1,29 +1,59 @@
-"""Settings as Ray Train and Ray AIR spell them."""
+"""Converts the settings and checkpoint objects of Ray Train and Ray AIR into tuneyard's."""
 
 import dataclasses
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_UNSET = ("DEPRECATED", "DEPRECATED_VALUE")
+_PLACEHOLDERS = ("DEPRECATED", "DEPRECATED_VALUE")
+"""Ray's defaults for options that it has retired."""
 
 
 def adopt(settings: Any, kind: type[T]) -> Any:
-    """One of Ray's own settings objects as ours of the same name. Anything else stays as it is."""
-    theirs = type(settings)
-    if not (theirs.__module__.startswith("ray.") and theirs.__name__ == kind.__name__):
+    """Convert one of Ray's settings objects to `kind`, our class of the same name.
+
+    Every option that the user set is passed on or refused. Other values are returned unchanged.
+    """
+    if not (is_from_ray(settings) and type(settings).__name__ == kind.__name__):
         return settings
-    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
-    values = {name: getattr(settings, name, None) for name in names}
-    for name in ("storage_filesystem", "sync_config"):  # Ray fills these in unasked.
-        values.pop(name, None)
-    if "verbose" in values:
-        values["verbose"] = getattr(values["verbose"], "value", values["verbose"])
-    return kind(**{k: v for k, v in values.items() if v is not None and v not in _UNSET})
+    options = {
+        field.name: getattr(settings, field.name)
+        for field in dataclasses.fields(settings)
+        if not _is_default(getattr(settings, field.name), field)
+    }
+    ours = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    if unknown := sorted(options.keys() - ours):
+        raise TypeError(
+            f"A Tuner cannot use {', '.join(unknown)} in its {kind.__name__}. Only a Ray Train "
+            "trainer reads that: give it to the trainer inside the trainable, or leave it out."
+        )
+    if "verbose" in options:  # It may be one of Ray's enums.
+        options["verbose"] = getattr(options["verbose"], "value", options["verbose"])
+    if "storage_filesystem" in options:
+        options["storage_filesystem"] = unless_local(options["storage_filesystem"])
+    return kind(**options)
+
+
+def is_from_ray(value: Any) -> bool:
+    return type(value).__module__.startswith("ray.")
+
+
+def unless_local(filesystem: Any) -> Any:
+    """None for pyarrow's local file system, which is where tuneyard stores anyway."""
+    return None if getattr(filesystem, "type_name", None) == "local" else filesystem
+
+
+def _is_default(value: Any, field: "dataclasses.Field[Any]") -> bool:
+    """Whether an option was left out. Ray replaces some of those with empty objects."""
+    if is_from_ray(value) and dataclasses.is_dataclass(value):
+        return all(_is_default(getattr(value, f.name), f) for f in dataclasses.fields(value))
+    if field.default_factory is not dataclasses.MISSING:
+        return bool(value == field.default_factory())
+    return value in (None, field.default, {}, [], *_PLACEHOLDERS)
 
 
 class SyncConfig:
-    """Accepted and ignored, since trials write straight to `storage_path`."""
+    """Accepted, and ignored with a warning, since trials write straight to `storage_path`."""
 
     def __init__(self, **options: Any) -> None:
         if options.get("upload_dir"):
