@@ -394,3 +394,9 @@ def test_the_settings_objects_of_ray_tune_itself_lose_no_option(script):
         with pytest.warns(UserWarning, match="ignores sync_config"):
             tune.Tuner(lambda config: 0, run_config=syncing).fit()
     """).run()
+
+
+def test_tune_run_honours_a_failure_config(tmp_path):
+    options = {"storage_path": tmp_path, "verbose": 0, "raise_on_failed_trial": False}
+    analysis = tune.run(lambda config: 1 / 0, failure_config=tune.FailureConfig(2), **options)
+    assert "Failure 3 of" in Path(analysis.trials[0].path, "error.txt").read_text()

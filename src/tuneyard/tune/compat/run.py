@@ -115,7 +115,7 @@ def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
             adopt(given, kind) or kind(), **{n: options.pop(n) for n in names if n in options}
         )
 
-    options["failure_config"] = take(FailureConfig)
+    options["failure_config"] = take(FailureConfig, options.get("failure_config"))
     options["checkpoint_config"] = take(CheckpointConfig, options.get("checkpoint_config"))
     settings = take(TuneConfig), take(RunConfig)
     for key in options:
