@@ -10,37 +10,37 @@ from tuneyard.transport.link import LinkClient, LinkServer
 
 
 @pytest.fixture
-def hub():
+def server():
     made = LinkServer("127.0.0.1", tls.own_secret())
     made.expect("agent")
     yield made
     made.close()
 
 
-def test_nothing_is_lost_or_doubled_when_the_connection_breaks(hub):
-    heard = queue.SimpleQueue()
-    spoke = LinkClient(("127.0.0.1", hub.port), tls.own_secret(), "agent", heard.put)
+def test_nothing_is_lost_or_doubled_when_the_connection_breaks(server):
+    received = queue.SimpleQueue()
+    client = LinkClient(("127.0.0.1", server.port), tls.own_secret(), "agent", received.put)
     for batch in range(3):
         sent = [b"%d" % number for number in range(100 * batch, 100 * batch + 100)]
         for payload in sent:
-            hub.send("agent", payload)
-            spoke.send(payload)
+            server.send("agent", payload)
+            client.send(payload)
             if payload.endswith(b"50"):
-                hub.loop.call_soon_threadsafe(hub.lines["agent"].hang_up)
-        assert [heard.get(timeout=30) for _ in sent] == sent
-        assert [hub.inbox.get(timeout=30)[1] for _ in sent] == sent
-    hub.forget("agent")
-    assert heard.get(timeout=30) is None
-    spoke.close()
+                server.loop.call_soon_threadsafe(server.lines["agent"].disconnect)
+        assert [received.get(timeout=30) for _ in sent] == sent
+        assert [server.inbox.get(timeout=30)[1] for _ in sent] == sent
+    server.forget("agent")
+    assert received.get(timeout=30) is None
+    client.close()
 
 
-def test_a_peer_without_the_key_gets_no_answer(hub):
+def test_a_peer_without_the_key_gets_no_answer(server):
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
     answer = b""
     with (
         contextlib.suppress(OSError),
-        stranger.wrap_socket(socket.create_connection(("127.0.0.1", hub.port))) as line,
+        stranger.wrap_socket(socket.create_connection(("127.0.0.1", server.port))) as line,
     ):
         line.sendall(b"agent\n")
         answer = line.recv(1)

@@ -20,40 +20,40 @@ class Attempt:
     id: AttemptId
     channel: Channel[FromTrial]
     logs: list[str]
-    gauge: UsageTracker
+    tracker: UsageTracker
     earlier_oom_kills: int
     ended: Ended | None = None
     deadline: float = math.inf
-    next_look: float = 0.0
+    next_sample: float = 0.0
     frozen: bool = False
     """Its processes are stopped, and what it has said stays unheard."""
-    unheard: list[FromTrial] = field(default_factory=list)
-    resharing: bool = False
-    gpu_holder: int | None = None
-    broken: str = ""
+    unprocessed: list[FromTrial] = field(default_factory=list)
+    resizing: bool = False
+    gpu_pid: int | None = None
+    lost_because: str = ""
     """Why we had to kill it, through no fault of its own."""
 
-    def verdict(self, code: int | None) -> ProcessExited:
+    def exit_message(self, code: int | None) -> ProcessExited:
         """`code` is None if it went down with its template."""
-        peaks = self.gauge.peaks
-        if self.broken:
-            return ProcessExited(*self.id, Outcome.LOST, Failure(self.broken))
+        peaks = self.tracker.peaks
+        if self.lost_because:
+            return ProcessExited(*self.id, Outcome.LOST, Failure(self.lost_because))
         if ended := self.ended:
             return ProcessExited(*self.id, ended.outcome, ended.failure, peaks, ended.ran_out_of)
         if code == 0:
             return ProcessExited(*self.id, Outcome.RETURNED, None, peaks)
-        summary = f"The trial's process {_fate(code)}."
+        summary = f"The trial's process {_describe_exit(code)}."
         output = logs.tail(self.logs[-1], 4000).decode(errors="replace")
         failure = Failure(summary, f"{summary} Its log ends:\n{output}" if output else summary)
-        by_kernel = code == -signal.SIGKILL and self.deadline == math.inf and self.gauge.measured
-        lacked = MEMORY if by_kernel and oom_kills() > self.earlier_oom_kills else None
-        return ProcessExited(*self.id, Outcome.DIED, failure, peaks, lacked)
+        by_kernel = code == -signal.SIGKILL and self.deadline == math.inf and self.tracker.measured
+        ran_out = MEMORY if by_kernel and oom_kills() > self.earlier_oom_kills else None
+        return ProcessExited(*self.id, Outcome.DIED, failure, peaks, ran_out)
 
     def was_terminated(self, code: int | None) -> bool:
         return code == -signal.SIGTERM or bool(self.ended and self.ended.terminated)
 
 
-def _fate(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None:
         return "was killed, because the template that it was forked from died"
     if code > 0:

@@ -22,7 +22,7 @@ CONTEXT = 500_000_000
 DRIVER_RESERVE = 500_000_000
 """What the driver keeps of each card. Shares are fractions of the rest."""
 
-_HOST_GRAIN = 50_000_000
+_HOST_GRANULARITY = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class UsageTracker:
     """Its GPU memory when it was last about to pause."""
     suspended: bool = False
 
-    def family(self) -> list[int]:
-        return processes.family(self.pid) if self.pid else []
+    def process_tree(self) -> list[int]:
+        return processes.process_tree(self.pid) if self.pid else []
 
-    def note(self, name: str, amount: int) -> None:
+    def record_peak(self, name: str, amount: int) -> None:
         self.peaks[name] = max(amount, self.peaks.get(name, 0))
 
 
@@ -68,92 +68,96 @@ class Monitor:
     def close(self) -> None:
         self._stack.close()
 
-    def caps(self, gauge: UsageTracker) -> list[float]:
+    def caps(self, tracker: UsageTracker) -> list[float]:
         """For each of its cards, the fraction of the whole that is left for the allocator."""
         caps = []
-        for card, amount in gauge.share.gpus.items():
+        for card, amount in tracker.share.gpus.items():
             cap = amount / WHOLE
             if amount < WHOLE and (reading := self._read(card)):
-                cap = max(cap / 2, (cap * _usable(reading) - gauge.context) / reading.total)
+                cap = max(cap / 2, (cap * _usable(reading) - tracker.context) / reading.total)
             caps.append(cap)
         return caps
 
-    def sample(self, gauge: UsageTracker) -> None:
+    def sample(self, tracker: UsageTracker) -> None:
         """Bring the gauge's peaks up to date. What cannot be measured is left out."""
-        family = gauge.family()
-        total, shared = _host_memory(family)
-        usage = gauge.usage
-        gauge.shared = shared if total else gauge.shared
+        process_tree = tracker.process_tree()
+        total, shared = _host_memory(process_tree)
+        usage = tracker.usage
+        tracker.shared = shared if total else tracker.shared
         # The kernel's high-water mark also counts pages that are the template's.
-        if seen := max(total, usage.peak_resident - gauge.shared if usage else 0):
-            gauge.note(MEMORY, seen)
-        for card in gauge.share.gpus:
+        if seen := max(total, usage.peak_resident - tracker.shared if usage else 0):
+            tracker.record_peak(MEMORY, seen)
+        for card in tracker.share.gpus:
             if reading := self._read(card):
-                seen = sum(reading.by_process.get(pid, 0) for pid in family)
+                seen = sum(reading.by_process.get(pid, 0) for pid in process_tree)
                 if usage and usage.torch_peak:
-                    seen = max(seen, usage.torch_peak + gauge.context)
+                    seen = max(seen, usage.torch_peak + tracker.context)
                 if seen:
-                    gauge.note(GPU, math.ceil(seen / _usable(reading) * WHOLE))
+                    tracker.record_peak(GPU, math.ceil(seen / _usable(reading) * WHOLE))
 
-    def hear(self, gauge: UsageTracker, usage: Usage) -> None:
+    def record_usage(self, tracker: UsageTracker, usage: Usage) -> None:
         """Take in what a waiting attempt says of itself. Only now does that agree with NVML."""
-        first = usage.torch_now and not (gauge.usage and gauge.usage.torch_now)
-        gauge.usage = usage
-        card = next(iter(gauge.share.gpus), None)
-        if first and card and gauge.pid and (reading := self._read(card)):
-            gauge.context = max(CONTEXT, reading.by_process.get(gauge.pid, 0) - usage.torch_now)
-        if gauge.measured:
-            self.sample(gauge)
+        first = usage.torch_now and not (tracker.usage and tracker.usage.torch_now)
+        tracker.usage = usage
+        card = next(iter(tracker.share.gpus), None)
+        if first and card and tracker.pid and (reading := self._read(card)):
+            tracker.context = max(CONTEXT, reading.by_process.get(tracker.pid, 0) - usage.torch_now)
+        if tracker.measured:
+            self.sample(tracker)
 
-    def footprint(self, gauge: UsageTracker) -> tuple[Footprint, int | None]:
+    def footprint(self, tracker: UsageTracker) -> tuple[Footprint, int | None]:
         """The footprint, and the one process to suspend if there is just one, on just one card."""
-        family = gauge.family()
-        readings = {card: self._read(card) for card in gauge.share.gpus}
-        on_gpu = sum(_on_card(gauge, family, card, reading) for card, reading in readings.items())
+        process_tree = tracker.process_tree()
+        readings = {card: self._read(card) for card in tracker.share.gpus}
+        on_gpu = sum(
+            _on_card(tracker, process_tree, card, reading) for card, reading in readings.items()
+        )
         listed = {pid for reading in readings.values() if reading for pid in reading.by_process}
-        holders = [
-            pid for pid in family if readings and (pid in listed or processes.uses_cuda(pid))
+        gpu_pids = [
+            pid for pid in process_tree if readings and (pid in listed or processes.uses_cuda(pid))
         ]
         # A fork inherits its parent's descriptors, but no use of the GPU.
-        holders = [pid for pid in holders if pid in listed] or holders[:1]
-        alone = holders[0] if len(holders) == len(readings) == 1 else None
-        return Footprint(_host_memory(family)[0], on_gpu), alone
+        gpu_pids = [pid for pid in gpu_pids if pid in listed] or gpu_pids[:1]
+        alone = gpu_pids[0] if len(gpu_pids) == len(readings) == 1 else None
+        return Footprint(_host_memory(process_tree)[0], on_gpu), alone
 
-    def use(self, gauge: UsageTracker) -> MemoryUse:
-        family, used, reserved = gauge.family(), 0, 0
-        for card, amount in gauge.share.gpus.items():
+    def memory_use(self, tracker: UsageTracker) -> MemoryUse:
+        process_tree, used, reserved = tracker.process_tree(), 0, 0
+        for card, amount in tracker.share.gpus.items():
             if reading := self._read(card):
-                used += _on_card(gauge, family, card, reading)
+                used += _on_card(tracker, process_tree, card, reading)
                 reserved += amount * reading.total // WHOLE
-        return MemoryUse(_host_memory(family)[0], used, reserved)
+        return MemoryUse(_host_memory(process_tree)[0], used, reserved)
 
-    def foreign(self, gauges: Iterable[UsageTracker]) -> Share:
+    def external(self, trackers: Iterable[UsageTracker]) -> Share:
         """The memory that is in use beyond what our attempts hold within their shares."""
-        gauges = list(gauges)
+        trackers = list(trackers)
         amounts, cards = {}, {}
-        if self._books_memory and (host := self._foreign_on_host(gauges)):
+        if self._books_memory and (host := self._external_on_host(trackers)):
             amounts[MEMORY] = host
         for card in self._cards:
-            if amount := self._foreign_on_card(card, [g for g in gauges if card in g.share.gpus]):
+            if amount := self._external_on_card(
+                card, [g for g in trackers if card in g.share.gpus]
+            ):
                 cards[card] = amount
         return Share(self._machine.name, amounts, cards)
 
-    def _foreign_on_host(self, gauges: list[UsageTracker]) -> int:
+    def _external_on_host(self, trackers: list[UsageTracker]) -> int:
         missing = self._machine.memory - psutil.virtual_memory().available
-        for gauge in gauges:
-            if missing > 0 and (booked := gauge.share.amounts.get(MEMORY)):
-                missing -= min(booked, _host_memory(gauge.family())[0])
-        return max(0, missing // _HOST_GRAIN * _HOST_GRAIN)
+        for tracker in trackers:
+            if missing > 0 and (booked := tracker.share.amounts.get(MEMORY)):
+                missing -= min(booked, _host_memory(tracker.process_tree())[0])
+        return max(0, missing // _HOST_GRANULARITY * _HOST_GRANULARITY)
 
-    def _foreign_on_card(self, card: str, gauges: list[UsageTracker]) -> int:
+    def _external_on_card(self, card: str, trackers: list[UsageTracker]) -> int:
         if (reading := self._read(card)) is None:
             return 0
         # What the driver's own process holds will not go away while it waits.
         others, excess = reading.used - reading.by_process.get(os.getpid(), 0), 0.0
-        for gauge in gauges:
-            used = _on_card(gauge, gauge.family(), card, reading)
+        for tracker in trackers:
+            used = _on_card(tracker, tracker.process_tree(), card, reading)
             others -= used
-            excess += max(0, used - gauge.share.gpus[card] / WHOLE * reading.total)
+            excess += max(0, used - tracker.share.gpus[card] / WHOLE * reading.total)
         taken = excess + (others if others > reading.slack else 0)
         return min(WHOLE, math.ceil(taken / reading.total * 100) * WHOLE // 100)
 
@@ -172,26 +176,28 @@ def _usable(reading: Reading) -> int:
     return reading.total - DRIVER_RESERVE
 
 
-def _on_card(gauge: UsageTracker, family: list[int], card: str, reading: Reading | None) -> int:
+def _on_card(
+    tracker: UsageTracker, process_tree: list[int], card: str, reading: Reading | None
+) -> int:
     """An attempt's memory on one card, by the best evidence that there is."""
-    if gauge.suspended:
+    if tracker.suspended:
         return 0
-    if reading and (listed := sum(reading.by_process.get(pid, 0) for pid in family)):
+    if reading and (listed := sum(reading.by_process.get(pid, 0) for pid in process_tree)):
         return listed
-    if gauge.usage and gauge.usage.torch_peak:
-        return gauge.usage.torch_now + gauge.context
-    if any(map(processes.uses_cuda, family)):
-        return gauge.share.gpus[card] * reading.total // WHOLE if reading else gauge.context
+    if tracker.usage and tracker.usage.torch_peak:
+        return tracker.usage.torch_now + tracker.context
+    if any(map(processes.uses_cuda, process_tree)):
+        return tracker.share.gpus[card] * reading.total // WHOLE if reading else tracker.context
     return 0
 
 
-def _host_memory(family: list[int]) -> tuple[int, int]:
+def _host_memory(process_tree: list[int]) -> tuple[int, int]:
     """Its proportional memory, and how much more than that the first process has resident."""
     total = shared = 0
-    for pid in family:
+    for pid in process_tree:
         with contextlib.suppress(psutil.Error):
             memory = psutil.Process(pid).memory_full_info()
             total += memory.pss
-            if pid == family[0]:
+            if pid == process_tree[0]:
                 shared = memory.rss - memory.pss
     return total, shared

@@ -9,9 +9,9 @@ log = logging.getLogger("tuneyard")
 
 class Notices:
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("tuneyard: %s", printable(message))

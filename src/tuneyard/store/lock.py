@@ -14,7 +14,7 @@ from tuneyard.common.text import printable
 
 # POSIX locks work on NFS and are not inherited by forks, but they belong to the whole process:
 # a second driver in this one would be let in, and would drop the lock by closing its file.
-_held: set[tuple[int, Path]] = set()
+_locked: set[tuple[int, Path]] = set()
 _guard = threading.Lock()
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -25,7 +25,7 @@ class DriverLock:
         self._key = (os.getpid(), path)
         holder = f"process {os.getpid()} on {socket.gethostname()}"
         with _guard:
-            if self._key in _held:
+            if self._key in _locked:
                 raise _in_use(folder, holder)
             self._file = open(path, "a+")  # noqa: SIM115
             try:
@@ -35,12 +35,12 @@ class DriverLock:
             except BaseException:
                 self._file.close()
                 raise
-            _held.add(self._key)
+            _locked.add(self._key)
 
     def release(self) -> None:
         with _guard:
             self._file.close()
-            _held.discard(self._key)
+            _locked.discard(self._key)
 
     def _lock(self, folder: Path) -> None:
         try:
@@ -57,7 +57,7 @@ class DriverLock:
 def is_held(folder: Path) -> bool:
     path = folder.resolve() / "driver.lock"
     with _guard:
-        if (os.getpid(), path) in _held:
+        if (os.getpid(), path) in _locked:
             return True
         try:
             with open(path, "rb") as file:

@@ -42,7 +42,7 @@ def children(pid: int | None = None) -> list[int]:
     return found
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """A process and all of its descendants."""
     found = [pid]
     for parent in found:
@@ -50,14 +50,14 @@ def family(pid: int) -> list[int]:
     return found
 
 
-def signal_family(pid: int, number: int) -> None:
+def signal_tree(pid: int, number: int) -> None:
     """Go round until no new process shows, since one may fork before it is stopped."""
     done: set[int] = set()
-    while fresh := [member for member in family(pid) if member not in done]:
-        for member in fresh:
+    while new := [process for process in process_tree(pid) if process not in done]:
+        for process in new:
             with contextlib.suppress(PermissionError, ProcessLookupError):
-                os.kill(member, number)
-        done.update(fresh)
+                os.kill(process, number)
+        done.update(new)
         if number != signal.SIGSTOP:
             break
 
@@ -72,11 +72,11 @@ def uses_cuda(pid: int) -> bool:
     return False
 
 
-def kill_children(but: Container[int] = ()) -> list[int]:
+def kill_children(keep: Container[int] = ()) -> list[int]:
     """Kill them, and return those that will now die. Their own children become ours next."""
     killed = []
     for pid in children():
-        if pid not in but:
+        if pid not in keep:
             with contextlib.suppress(PermissionError, ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
                 killed.append(pid)

@@ -16,18 +16,18 @@ from typing import Any
 
 from tuneyard.transport import tls
 
-AGENT_PATIENCE = 30.0
+AGENT_TIMEOUT = 30.0
 DRIVER_PATIENCE = 45.0
 """Seconds without contact. The agent ends its trials first, so that none ever runs twice."""
 
-_BEAT = 1.0
-_SILENCE = 10.0
+_HEARTBEAT_INTERVAL = 1.0
+_READ_TIMEOUT = 10.0
 _FRAME = struct.Struct("!IQ")
 """The payload's length, and how many payloads the sender has received. Empty ones do not count."""
-_BROKEN = (OSError, EOFError)
+_CONNECTION_ERRORS = (OSError, EOFError)
 
 
-class Line:
+class Stream:
     """One agent's stream of payloads in both directions, over whichever connection it has now."""
 
     def __init__(self, deliver: Callable[[bytes], None]) -> None:
@@ -45,15 +45,15 @@ class Line:
         self._unconfirmed.append(payload)
         self._write(payload)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
             writer.transport.abort()
 
     async def run(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Carry on over this connection until it breaks."""
-        self.hang_up()
-        beating = asyncio.create_task(self._beat())
+        self.disconnect()
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             writer.write(_FRAME.pack(0, self._received))
             await self._read(reader)
@@ -67,16 +67,16 @@ class Line:
                 if payload:
                     self._received += 1
                     self._deliver(payload)
-        except _BROKEN:
+        except _CONNECTION_ERRORS:
             pass
         finally:
-            beating.cancel()
+            heartbeats.cancel()
             if self._writer is writer:
                 self._writer = None
             writer.transport.abort()
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
-        async with asyncio.timeout(_SILENCE):
+        async with asyncio.timeout(_READ_TIMEOUT):
             size, confirmed = _FRAME.unpack(await reader.readexactly(_FRAME.size))
             payload = await reader.readexactly(size)
         self.heard_at = time.monotonic()
@@ -85,9 +85,9 @@ class Line:
             self._confirmed += 1
         return payload
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(_BEAT)
+            await asyncio.sleep(_HEARTBEAT_INTERVAL)
             self._write(b"")
 
     def _write(self, payload: bytes) -> None:
@@ -95,7 +95,7 @@ class Line:
             self._writer.write(_FRAME.pack(len(payload), self._received) + payload)
 
 
-class _End:
+class _Endpoint:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -119,7 +119,7 @@ class _End:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
 
-class LinkServer(_End):
+class LinkServer(_Endpoint):
     """The driver's end. It takes connections only from agents that it expects."""
 
     def __init__(self, host: str, secret: bytes) -> None:
@@ -127,34 +127,37 @@ class LinkServer(_End):
         super().__init__()
         self.port: int = listener.getsockname()[1]
         self.inbox: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
-        self.lines: dict[str, Line] = {}
+        self.lines: dict[str, Stream] = {}
         context = tls.context(secret, server=True)
-        self._server = self._run(asyncio.start_server(self._greet, sock=listener, ssl=context))
+        self._server = self._run(asyncio.start_server(self._accept, sock=listener, ssl=context))
 
     def expect(self, name: str) -> None:
-        self.lines[name] = Line(lambda payload: self.inbox.put((name, payload)))
+        self.lines[name] = Stream(lambda payload: self.inbox.put((name, payload)))
 
     def send(self, name: str, payload: bytes) -> None:
         self.loop.call_soon_threadsafe(self.lines[name].send, payload)
 
     def forget(self, name: str) -> None:
-        self.loop.call_soon_threadsafe(self.lines.pop(name).hang_up)
+        self.loop.call_soon_threadsafe(self.lines.pop(name).disconnect)
 
     def close(self) -> None:
         self.loop.call_soon_threadsafe(self._server.close)
         super().close()
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(*_BROKEN, asyncio.CancelledError):
-            if line := self.lines.get((await reader.readline()).decode().strip()):
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(*_CONNECTION_ERRORS, asyncio.CancelledError),
+        ):
+            if stream := self.lines.get((await reader.readline()).decode().strip()):
                 writer.write(b"+")
-                await line.run(reader, writer)
+                await stream.run(reader, writer)
             else:
                 writer.write(b"-")
                 await writer.drain()
 
 
-class LinkClient(_End):
+class LinkClient(_Endpoint):
     """An agent's end. `deliver` gets None, and `cause` says why, when the driver is gone."""
 
     def __init__(
@@ -165,19 +168,21 @@ class LinkClient(_End):
         deliver: Callable[[bytes | None], None],
     ) -> None:
         super().__init__()
-        self.line = Line(deliver)
+        self.stream = Stream(deliver)
         self.own_host = ""
         self.cause = ""
-        self._task = asyncio.run_coroutine_threadsafe(self._stay(address, secret, name), self.loop)
+        self._task = asyncio.run_coroutine_threadsafe(
+            self._stay_connected(address, secret, name), self.loop
+        )
         self._task.add_done_callback(lambda _: deliver(None))
 
     def send(self, payload: bytes) -> None:
-        self.loop.call_soon_threadsafe(self.line.send, payload)
+        self.loop.call_soon_threadsafe(self.stream.send, payload)
 
-    async def _stay(self, address: tuple[str, int], secret: bytes, name: str) -> None:
-        while time.monotonic() - self.line.heard_at < AGENT_PATIENCE:
+    async def _stay_connected(self, address: tuple[str, int], secret: bytes, name: str) -> None:
+        while time.monotonic() - self.stream.heard_at < AGENT_TIMEOUT:
             try:
-                async with asyncio.timeout(_SILENCE):
+                async with asyncio.timeout(_READ_TIMEOUT):
                     reader, writer = await asyncio.open_connection(
                         *address, ssl=tls.context(secret, False)
                     )
@@ -186,9 +191,9 @@ class LinkClient(_End):
                     if await reader.readexactly(1) != b"+":
                         self.cause = "the driver no longer expects this agent"
                         return
-                await self.line.run(reader, writer)
-            except _BROKEN as error:
+                await self.stream.run(reader, writer)
+            except _CONNECTION_ERRORS as error:
                 self.cause = f"cannot reach the driver at {address[0]}:{address[1]}: {error!r}"
                 if isinstance(error, ConnectionRefusedError):
                     return
-                await asyncio.sleep(_BEAT)
+                await asyncio.sleep(_HEARTBEAT_INTERVAL)

@@ -22,7 +22,7 @@ from tuneyard.transport import tls
 
 _HEADER = struct.Struct("!QI")
 _SIZE = struct.Struct("!Q")
-_PATIENCE = 30.0
+_CONNECT_TIMEOUT = 30.0
 _LARGE = 1 << 22
 _IN_FLIGHT = 1 << 21
 """Enough that the sender and the receiver copy at the same time."""
@@ -59,14 +59,14 @@ def pack(value: Any, what: str) -> Pickled:
     return Pickled(file.getvalue(), buffers)
 
 
-def send(connection: socket.socket, parcel: Pickled) -> None:
+def send(connection: socket.socket, message: Pickled) -> None:
     local = connection.family == socket.AF_UNIX
     flags = socket.MSG_NOSIGNAL if local else 0  # TLS takes none.
-    if local and parcel.buffers:
+    if local and message.buffers:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _IN_FLIGHT)
-    header = _HEADER.pack(len(parcel.pickled), len(parcel.buffers))
-    connection.sendall(header + parcel.pickled, flags)
-    for buffer in parcel.take_buffers():
+    header = _HEADER.pack(len(message.pickled), len(message.buffers))
+    connection.sendall(header + message.pickled, flags)
+    for buffer in message.take_buffers():
         connection.sendall(_SIZE.pack(len(buffer)), flags)
         connection.sendall(buffer, flags)
 
@@ -74,18 +74,18 @@ def send(connection: socket.socket, parcel: Pickled) -> None:
 def receive(connection: socket.socket) -> Pickled:
     """Raises `ConnectionError` if the peer has gone."""
     size, count = _HEADER.unpack(_read(connection, _HEADER.size))
-    parcel = Pickled(_read(connection, size))
+    message = Pickled(_read(connection, size))
     for _ in range(count):
         (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
-        parcel.buffers.append(_allocate(size))
-        _fill(connection, parcel.buffers[-1])
-    return parcel
+        message.buffers.append(_allocate(size))
+        _fill(connection, message.buffers[-1])
+    return message
 
 
 def secure(connection: socket.socket, server: bool) -> socket.socket:
     """Wrap a TCP connection. It fails unless the peer belongs to this program."""
     with connection:
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_CONNECT_TIMEOUT)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A call may take any time, but a node that has vanished must be noticed.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -101,7 +101,7 @@ def secure(connection: socket.socket, server: bool) -> socket.socket:
 
 
 def connect_remotely(address: tuple[str, int]) -> socket.socket:
-    return secure(socket.create_connection(address, _PATIENCE), server=False)
+    return secure(socket.create_connection(address, _CONNECT_TIMEOUT), server=False)
 
 
 def connect(name: str) -> socket.socket:

@@ -30,10 +30,10 @@ def job(config: dict[str, Any]) -> dict[str, int]:
 def _run(config: dict[str, Any]) -> int | None:
     """Its exit status, or None if it left for a recall."""
     with contextlib.ExitStack() as stack:
-        line, streams = None, [subprocess.DEVNULL, 1, 2]
+        connection, streams = None, [subprocess.DEVNULL, 1, 2]
         with contextlib.suppress(ConnectionRefusedError):  # On another node, the log stands in.
-            line = stack.enter_context(wire.connect(config["socket"]))
-            streams = list(socket.recv_fds(line, 1, 3)[1])
+            connection = stack.enter_context(wire.connect(config["socket"]))
+            streams = list(socket.recv_fds(connection, 1, 3)[1])
             for stream in streams:
                 stack.callback(os.close, stream)
         try:
@@ -49,9 +49,9 @@ def _run(config: dict[str, Any]) -> int | None:
             return 127 if isinstance(error, FileNotFoundError) else 126
         recalled = ended_by_user = False
         # After a recall, what a wrapper script has started still gets its time to save.
-        while process.poll() is None or (recalled and _has_members(process.pid)):
-            heard = select.select([line] if line else [], [], [], _TICK)[0]
-            numbers = list(line.recv(64)) if heard and line else []
+        while process.poll() is None or (recalled and _group_is_alive(process.pid)):
+            readable = select.select([connection] if connection else [], [], [], _TICK)[0]
+            numbers = list(connection.recv(64)) if readable and connection else []
             ended_by_user |= any(number in ENDING for number in numbers)
             if not recalled and context.should_checkpoint():
                 recalled, numbers = True, [*numbers, config["signal"]]
@@ -63,7 +63,7 @@ def _run(config: dict[str, Any]) -> int | None:
         return None if recalled and not ended_by_user else process.returncode
 
 
-def _has_members(group: int) -> bool:
+def _group_is_alive(group: int) -> bool:
     """Its orphans have become our children."""
     try:
         os.waitpid(-group, os.WNOHANG)

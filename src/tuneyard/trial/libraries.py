@@ -52,11 +52,11 @@ def libraries_behind(modules: Iterable[str], own_package: str) -> list[str]:
         if is_library(name, own_package):
             libraries.append(name)
         elif name.partition(".")[0] not in sys.stdlib_module_names and name in sys.modules:
-            names += filter(None, map(_home, list(vars(sys.modules[name]).values())))
+            names += filter(None, map(_defining_module, list(vars(sys.modules[name]).values())))
     return libraries
 
 
-def _home(value: Any) -> str | None:
+def _defining_module(value: Any) -> str | None:
     """The module that a global was imported from."""
     if issubclass(type(value), ModuleType):
         name = object.__getattribute__(value, "__dict__").get("__name__")
@@ -86,7 +86,7 @@ class ImportWatch:
 
         os.putenv = watched_putenv
 
-    def news(self) -> Imported | None:
+    def new_imports(self) -> Imported | None:
         if len(sys.modules) == len(self._known):
             return None
         names = [name for name in list(sys.modules) if name not in self._known]

@@ -17,12 +17,12 @@ AUTOMATIC_KEYS = frozenset(
 _SUMS = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "episodes_total"}
 
 
-class Meter:
+class ProgressTracker:
     def __init__(self, trial_id: str, start: Progress, host: str = "127.0.0.1") -> None:
         self.progress = start
         self._start = start
         self._trial_id = trial_id
-        self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
+        self._location = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
         self._took = 0.0
         self.restart_clock()
 
@@ -38,7 +38,7 @@ class Meter:
         """End the step here. A wait for disk space that follows is not the trial's time."""
         self._took = time.perf_counter() - self._since
 
-    def stamp(self, metrics: Metrics) -> Metrics:
+    def add_automatic_keys(self, metrics: Metrics) -> Metrics:
         """Count one more result, and add the automatic keys to it."""
         took = number(metrics.get("time_this_iter_s"))
         if took is None:
@@ -62,7 +62,7 @@ class Meter:
             "date": time.strftime("%Y-%m-%d_%H-%M-%S"),
             "time_this_iter_s": took,
             "time_total_s": now.seconds,
-            **self._place,
+            **self._location,
             "time_since_restore": now.seconds - self._start.seconds,
             "iterations_since_restore": now.step - self._start.step,
         }

@@ -21,7 +21,7 @@ from tuneyard.transport.channel import Channel
 from tuneyard.trial import messages, runner
 from tuneyard.trial.libraries import ImportWatch
 from tuneyard.trial.program import Program, log_paths
-from tuneyard.trial.session import Dismissed, Session, outlast_term
+from tuneyard.trial.session import Dismissed, Session, ignore_sigterm
 
 _FILE = io.IOBase.__base__
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -31,8 +31,8 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
     status = 1
     try:
         channel = Channel(connection, messages.to_trial)
-        session, main = _take_role(channel, program, imports)
-        _freshen(program, session.assignment)
+        session, main = _start_session(channel, program, imports)
+        _reset_process(program, session.assignment)
         imports.start()
         Session.current = session
         ended = runner.run(session, main)
@@ -40,7 +40,7 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
         if os.getpid() == session.pid:
             session.send(ended)
         status = int(ended.outcome is Outcome.RAISED)
-        _wind_down()
+        _run_exit_handlers()
     except Dismissed:  # A worker, while it waited for the others to start.
         status = 0
     except BaseException:
@@ -49,7 +49,7 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
         os._exit(status)
 
 
-def _take_role(
+def _start_session(
     channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
 ) -> tuple[Session, Callable[[], None]]:
     rest = channel.receive(wait=True)
@@ -58,18 +58,18 @@ def _take_role(
     start = channel, program, imports, assignment, rest
     match assignment.role:
         case messages.AsWorker():
-            from tuneyard.trial.worker import Member
+            from tuneyard.trial.worker import WorkerSession
 
-            return (member := Member(*start)), member.work
+            return (worker := WorkerSession(*start)), worker.work
         case messages.AsService():
-            from tuneyard.trial.service_server import Server
+            from tuneyard.trial.service_server import ServiceSession
 
-            return (server := Server(*start)), server.serve
+            return (service := ServiceSession(*start)), service.serve
     session = Session(*start)
     return session, functools.partial(runner.run_trainable, session)
 
 
-def _freshen(program: Program, assignment: messages.Assignment) -> None:
+def _reset_process(program: Program, assignment: messages.Assignment) -> None:
     for target, path in enumerate(log_paths(program, assignment), start=1):
         if os.path.dirname(path) != assignment.folder:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -80,7 +80,9 @@ def _freshen(program: Program, assignment: messages.Assignment) -> None:
         os.chdir(assignment.folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Slurm sends TERM to every process of a job. The driver or the agent acts on it for all.
-    signal.signal(signal.SIGTERM, outlast_term if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
+    signal.signal(
+        signal.SIGTERM, ignore_sigterm if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL
+    )
     faulthandler.enable()
     # Python reseeds `random` on a fork. These two would give every trial the same numbers.
     if numpy_random := sys.modules.get("numpy.random"):
@@ -89,7 +91,7 @@ def _freshen(program: Program, assignment: messages.Assignment) -> None:
         torch.default_generator.seed()
 
 
-def _wind_down() -> None:
+def _run_exit_handlers() -> None:
     """Do what a program relies on at exit, without the cost of tearing down every module."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

@@ -57,11 +57,11 @@ def run_workers(
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple: write args=({type(args).__name__},).")
     demands = [as_resource_spec(each) for each in _by_rank(num_workers, resources)]
-    with session.turn("run_workers()"):
+    with session.exclusive("run_workers()"):
         folder = tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=session.assignment.folder)
         try:
             write_payload((fn, args), "the workers' function", Path(folder, FUNCTION_FILE))
-            _Crew(session, len(demands)).run(WorkersRequest(demands, folder))
+            _WorkerGroup(session, len(demands)).run(WorkersRequest(demands, folder))
             files = (os.path.join(folder, str(rank)) for rank in range(len(demands)))
             return [read_payload(file) if os.path.exists(file) else None for file in files]
         finally:
@@ -84,7 +84,7 @@ class _WorkerFailedError(Exception):
     pass
 
 
-class _Crew:
+class _WorkerGroup:
     """The n-th reports of all ranks belong together. Rank 0 waits for others only to save."""
 
     def __init__(self, session: Session, size: int) -> None:
@@ -96,26 +96,26 @@ class _Crew:
         self._waiting: dict[int, WorkerReported] = {}
         self._failures: dict[int, Failure] = {}
         self._staging: set[int] = set()
-        self._wanted: list[bool] = []
+        self._checkpoint_wanted: list[bool] = []
         """For each of rank 0's reports, whether a checkpoint was wanted after it."""
 
     def run(self, request: WorkersRequest) -> None:
         session = self._session
-        session.mail.clear()
+        session.worker_messages.clear()
         session.has_workers = True
         session.send(request)
         try:
             with contextlib.suppress(_WorkerFailedError):
                 while self._alive:
-                    self._hear()
+                    self._receive()
                     self._answer()
         finally:
             if session.has_workers and not session.dismissed:
                 session.ask(StopWorkers())
             session.has_workers = False
-        for mail in session.mail:
-            if isinstance(mail.body, WorkerExited) and mail.body.failure:
-                self._failures[mail.rank] = mail.body.failure
+        for message in session.worker_messages:
+            if isinstance(message.body, WorkerExited) and message.body.failure:
+                self._failures[message.rank] = message.body.failure
         if self._failures:
             raise self._likeliest_cause()
 
@@ -130,8 +130,8 @@ class _Crew:
         error.__notes__ += [f"So did rank {rank}: {failures[rank].summary}" for rank in others[:8]]
         return error
 
-    def _hear(self) -> None:
-        match self._session.next_mail():
+    def _receive(self) -> None:
+        match self._session.next_worker_message():
             case Answer(failure=failure) if failure:
                 self._session.has_workers = False
                 raise failure.exception()
@@ -143,7 +143,7 @@ class _Crew:
             case WorkerMessage(rank, WorkerReady() as ready):
                 self._ready[rank] = ready
                 if len(self._ready) == len(self._counts):
-                    self._session.meter.skip(time.perf_counter() - self._asked)
+                    self._session.tracker.skip(time.perf_counter() - self._asked)
                     for each in self._ready:
                         self._session.send(WorkerMessage(each, self._ready[0]))
             case WorkerMessage(rank, WorkerReported() as report):
@@ -154,11 +154,11 @@ class _Crew:
                 self._staging.remove(rank)
 
     def _answer(self) -> None:
-        session, lead = self._session, self._waiting.get(0)
+        session, rank_zero = self._session, self._waiting.get(0)
         behind = [rank for rank in self._alive if self._counts[rank] < self._counts[0]]
-        if lead and (lead.size is None or not behind):
-            self._report(lead)
-        elif lead and not session.has_mail_within(_SLOW_BARRIER):
+        if rank_zero and (rank_zero.size is None or not behind):
+            self._report(rank_zero)
+        elif rank_zero and not session.has_message_within(_SLOW_BARRIER):
             session.send(
                 TrialWarning(
                     f"has waited {_SLOW_BARRIER:g} s for ranks {behind} to report. When rank 0 "
@@ -167,26 +167,28 @@ class _Crew:
             )
         for rank, report in list(self._waiting.items()):
             number = self._counts[rank]
-            if number <= len(self._wanted) or 0 not in self._alive:
+            if number <= len(self._checkpoint_wanted) or 0 not in self._alive:
                 if report.size is not None:
                     raise RuntimeError(
                         f"The worker of rank {rank} reported a checkpoint, and rank 0 had none "
                         "with the same report. Have rank 0 report one too, if only an empty folder."
                     )
                 del self._waiting[rank]
-                wanted = number <= len(self._wanted) and self._wanted[number - 1]
+                wanted = (
+                    number <= len(self._checkpoint_wanted) and self._checkpoint_wanted[number - 1]
+                )
                 session.send(WorkerMessage(rank, Continue(session.checkpoint, wanted)))
 
-    def _report(self, lead: WorkerReported) -> None:
+    def _report(self, rank_zero: WorkerReported) -> None:
         sizes = {
             rank: r.size
             for rank, r in self._waiting.items()
             if r.size is not None and self._counts[rank] == self._counts[0]
         }
         writer = SizedWriter(sum(sizes.values()), functools.partial(self._gather, list(sizes)))
-        self._session.report(lead.metrics, None if lead.size is None else writer)
-        self._wanted.append(self._session.checkpoint_wanted())
-        for rank in sizes if lead.size is not None else ():
+        self._session.report(rank_zero.metrics, None if rank_zero.size is None else writer)
+        self._checkpoint_wanted.append(self._session.checkpoint_wanted())
+        for rank in sizes if rank_zero.size is not None else ():
             self._waiting[rank] = WorkerReported(None, None, False)
 
     def _gather(self, ranks: list[int], folder: Path) -> bool:
@@ -197,7 +199,7 @@ class _Crew:
             part.mkdir()
             self._session.send(WorkerMessage(rank, StagePart(str(part))))
         while self._staging:
-            self._hear()
+            self._receive()
         for part in parts.values():
             shutil.copytree(part, folder, copy_function=os.replace, dirs_exist_ok=True)
             shutil.rmtree(part)

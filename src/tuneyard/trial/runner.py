@@ -30,13 +30,13 @@ _MAX_DETAILS = 100_000
 
 
 def run(session: Session, main: Callable[[], None]) -> Ended:
-    outcome, failure, lacked = Outcome.RETURNED, None, None
+    outcome, failure, ran_out = Outcome.RETURNED, None, None
     try:
         main()
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
-            lacked = ran_out_of(error)
-            if lacked == GPU and session.is_capped() and not session.assignment.measured:
+            ran_out = ran_out_of(error)
+            if ran_out == GPU and session.is_capped() and not session.assignment.measured:
                 error.add_note(
                     'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'
                 )
@@ -45,7 +45,7 @@ def run(session: Session, main: Callable[[], None]) -> Ended:
         outcome = Outcome.DISMISSED
     elif outcome is Outcome.RETURNED and session.was_terminated():
         outcome, failure = Outcome.DIED, Failure("The trial was sent SIGTERM, and ended early.")
-    return Ended(outcome, failure, session.usage(), lacked, session.was_terminated())
+    return Ended(outcome, failure, session.usage(), ran_out, session.was_terminated())
 
 
 def run_trainable(session: Session) -> None:
@@ -58,7 +58,7 @@ def run_trainable(session: Session) -> None:
 
 
 def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
-    session.meter.restart_clock()
+    session.tracker.restart_clock()
     returned = function(config)
     if inspect.iscoroutine(returned):
         import asyncio
@@ -82,7 +82,7 @@ def _run_function(session: Session, function: Callable[[Config], Any], config: C
 
 def _run_class(session: Session, kind: type[classes.Trainable], config: Config) -> None:
     trainable = kind(config)
-    trainable._meter = session.meter
+    trainable._tune_progress = session.tracker
     try:
         if session.checkpoint:
             classes.read_checkpoint(trainable, Path(session.checkpoint))
@@ -90,7 +90,7 @@ def _run_class(session: Session, kind: type[classes.Trainable], config: Config) 
             session.can_resume = classes.can_load(kind)
             session.saver = functools.partial(classes.write_checkpoint, trainable)
         frequency = session.program.checkpoint_frequency
-        session.meter.restart_clock()
+        session.tracker.restart_clock()
         while True:
             metrics = trainable.step()
             due = bool(frequency) and (trainable.iteration + 1) % frequency == 0

@@ -21,7 +21,7 @@ from tuneyard.trial.resources import as_resource_spec
 from tuneyard.trial.session import Session
 
 _MAX_NAME = 100
-_PATIENCE = 90.0
+_CONNECT_TIMEOUT = 90.0
 
 _found: dict[tuple[str, str], Answer] = {}
 
@@ -36,7 +36,7 @@ class Directory(Protocol):
     def ask(self, wanted: ServiceRequest) -> Answer: ...
 
 
-class _ThroughAgent:
+class _AgentDirectory:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.folder = session.assignment.folder
@@ -50,11 +50,11 @@ class _ThroughAgent:
             if key not in _found or wanted.instance:
                 raise ServiceError(f"A trial that is ending cannot look for {wanted.name!r}.")
             return _found[key]
-        with self._session.turn("service()"):
+        with self._session.exclusive("service()"):
             answer = self._session.ask(wanted)
         if answer.address:
             _found[key] = answer
-        self._session.meter.skip(time.perf_counter() - began)
+        self._session.tracker.skip(time.perf_counter() - began)
         return answer
 
 
@@ -96,7 +96,7 @@ def find_service(
 
 def own_directory() -> Directory | None:
     """None in a process that is neither a trial's, a worker's nor a service's."""
-    return _ThroughAgent(Session.current) if Session.current else None
+    return _AgentDirectory(Session.current) if Session.current else None
 
 
 class ServiceHandle:
@@ -104,7 +104,7 @@ class ServiceHandle:
 
     def __init__(self, name: str, scope: str, methods: list[str], address: Address) -> None:
         self._name, self._scope, self._methods, self._address = name, scope, methods, address
-        self._lines: dict[int, _Line] = {}
+        self._connections: dict[int, _Connection] = {}
 
     def __getattr__(self, method: str) -> "Method":
         if method.startswith("_"):
@@ -120,13 +120,13 @@ class ServiceHandle:
     def __repr__(self) -> str:
         return f"<service {self._name!r}>"
 
-    def _own_line(self) -> "_Line":
+    def _own_connection(self) -> "_Connection":
         """A forked child must not share its parent's."""
-        if (line := self._lines.get(os.getpid())) is None:
-            line = self._lines.setdefault(
-                os.getpid(), _Line(self._name, self._scope, self._address)
+        if (connection := self._connections.get(os.getpid())) is None:
+            connection = self._connections.setdefault(
+                os.getpid(), _Connection(self._name, self._scope, self._address)
             )
-        return line
+        return connection
 
 
 class Method:
@@ -134,17 +134,17 @@ class Method:
         self._handle, self._name = handle, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        line = self._handle._own_line()
+        connection = self._handle._own_connection()
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return line.submit(call).result() if line.pending else line.call(call)
+        return connection.submit(call).result() if connection.pending else connection.call(call)
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call without waiting. A handle's calls run in the order in which they were made."""
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return self._handle._own_line().submit(call.copy())
+        return self._handle._own_connection().submit(call.copy())
 
 
-class _Line:
+class _Connection:
     """One process's connection to one service."""
 
     def __init__(self, name: str, scope: str, address: Address) -> None:
@@ -168,7 +168,7 @@ class _Line:
                 reply = wire.receive(self._connection)
             except BaseException as error:
                 # Its reply, should one still come, must not be taken for the next call's.
-                self._hang_up()
+                self._disconnect()
                 if isinstance(error, OSError):
                     raise ServiceError(
                         f"The service {self._name!r} ended before it answered. Its log may say why."
@@ -180,11 +180,11 @@ class _Line:
         return result
 
     def __del__(self) -> None:
-        self._hang_up()
+        self._disconnect()
 
     def _send(self, call: wire.Pickled) -> None:
         if self._connection and wire.has_ended(self._connection):
-            self._hang_up()
+            self._disconnect()
         if self._connection is None:
             self._connection = self._connect()
         wire.send(self._connection, call)
@@ -195,7 +195,7 @@ class _Line:
             raise ServiceError(
                 f"The service {self._name!r} would wait for itself. Call self instead."
             )
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _CONNECT_TIMEOUT
         while True:
             address = self._address
             here = Session.current.assignment.node if Session.current else None
@@ -213,7 +213,7 @@ class _Line:
                     raise ServiceError(f"The service {self._name!r} cannot be reached from here.")
                 time.sleep(0.01)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()

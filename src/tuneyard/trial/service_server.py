@@ -21,13 +21,13 @@ SPEC_FILE = "service.pkl"
 CHECKPOINT = "checkpoint"
 
 _SAVE_INTERVAL = 1.0
-_SAVING_SHARE = 0.05
+_SAVING_TIME_FRACTION = 0.05
 _TICK = 0.05
 
 _Call = tuple[wire.Pickled, "queue.SimpleQueue[wire.Pickled]"]
 
 
-class Server(Session):
+class ServiceSession(Session):
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         raise RuntimeError("A service cannot report. Return the values to a trial that calls it.")
 
@@ -54,21 +54,21 @@ class Server(Session):
         address = Address(role.instance, role.socket, self.assignment.node, remote)
         self.send(ServiceReady(address, self._saves))
         try:
-            self._take_calls()
+            self._run_calls()
         except Dismissed:
             self._save()
             raise
 
-    def _take_calls(self) -> None:
-        look_due = 0.0
+    def _run_calls(self) -> None:
+        check_due = 0.0
         while True:
             with contextlib.suppress(queue.Empty):
-                parcel, replies = self._calls.get(timeout=_TICK)
+                call, replies = self._calls.get(timeout=_TICK)
                 self._unsaved = self._saves
-                replies.put(self._run(parcel))
-            if (now := time.monotonic()) >= look_due:
-                look_due = now + _TICK
-                self.heed()
+                replies.put(self._run(call))
+            if (now := time.monotonic()) >= check_due:
+                check_due = now + _TICK
+                self.exit_if_asked()
                 if now >= self._save_due:
                     self._save()
 
@@ -101,7 +101,10 @@ class Server(Session):
         for old in set(store.parent.glob(f".{CHECKPOINT}-*")) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
         took = time.monotonic() - began
-        self._unsaved, self._save_due = False, began + max(_SAVE_INTERVAL, took / _SAVING_SHARE)
+        self._unsaved, self._save_due = (
+            False,
+            began + max(_SAVE_INTERVAL, took / _SAVING_TIME_FRACTION),
+        )
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -110,16 +113,18 @@ class Server(Session):
             except OSError:  # Out of descriptors, until a caller leaves.
                 time.sleep(_TICK)
             else:
-                threading.Thread(target=self._carry, args=(connection,), daemon=True).start()
+                threading.Thread(
+                    target=self._serve_connection, args=(connection,), daemon=True
+                ).start()
 
-    def _carry(self, connection: socket.socket) -> None:
+    def _serve_connection(self, connection: socket.socket) -> None:
         replies: queue.SimpleQueue[wire.Pickled] = queue.SimpleQueue()
         local = connection.family == socket.AF_UNIX
         with (
             contextlib.suppress(OSError),
-            connection if local else wire.secure(connection, True) as line,
+            connection if local else wire.secure(connection, True) as peer,
         ):
-            allowed = not local or wire.is_same_user(line)
+            allowed = not local or wire.is_same_user(peer)
             while allowed:
-                self._calls.put((wire.receive(line), replies))
-                wire.send(line, replies.get())
+                self._calls.put((wire.receive(peer), replies))
+                wire.send(peer, replies.get())

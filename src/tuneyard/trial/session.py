@@ -36,7 +36,7 @@ from tuneyard.trial.messages import (
     Usage,
     WorkerMessage,
 )
-from tuneyard.trial.meter import Meter
+from tuneyard.trial.meter import ProgressTracker
 from tuneyard.trial.program import Program
 
 Writer = Callable[[Path], bool]
@@ -76,15 +76,15 @@ class Session:
         self._imports = imports
         self._allocator = memory.Allocator()
         self._inbox: deque[ToTrial] = deque()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._checkpoint_wanted = False
-        self.mail: deque[WorkerMessage] = deque()
+        self.worker_messages: deque[WorkerMessage] = deque()
         self.has_workers = False
-        self._sort_mail(early)
+        self._sort_messages(early)
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
-        self.meter = Meter(assignment.trial_id, assignment.progress, assignment.host)
-        self._take(assignment.share)
+        self.tracker = ProgressTracker(assignment.trial_id, assignment.progress, assignment.host)
+        self._set_share(assignment.share)
         # Python writes the number of each handled signal here, whoever's the handler is.
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -92,21 +92,21 @@ class Session:
 
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         """Send a result and return once it is safe, unless the trial is told to leave."""
-        with self.turn("report()"):
-            result = checked(metrics)
-            self.meter.stop_clock()
+        with self.exclusive("report()"):
+            result = plain_metrics(metrics)
+            self.tracker.stop_clock()
             staged = self._stage(source) if source else None
-            result = self.meter.stamp(result)
+            result = self.tracker.add_automatic_keys(result)
             if staged:
                 result["should_checkpoint"] = True
             self._send_report(result, staged, last)
             if not last:
                 self._await_answer()
-                self.meter.restart_clock()
+                self.tracker.restart_clock()
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint to the result that was reported last."""
-        with self.turn("report()"):
+        with self.exclusive("report()"):
             self._send_report(None, self._stage(checkpoint))
             self._await_answer()
 
@@ -117,26 +117,28 @@ class Session:
         assert isinstance(answer, Answer)
         return answer
 
-    def next_mail(self) -> WorkerMessage | Answer:
+    def next_worker_message(self) -> WorkerMessage | Answer:
         """Wait for word from the trial's workers, or from a worker's trial."""
-        while not (self.mail or self._inbox):
-            self._sort_mail(self._channel.receive(wait=True))
-        message = self._await_answer() if self._inbox else self.mail.popleft()
+        while not (self.worker_messages or self._inbox):
+            self._sort_messages(self._channel.receive(wait=True))
+        message = self._await_answer() if self._inbox else self.worker_messages.popleft()
         assert isinstance(message, WorkerMessage | Answer)
         return message
 
-    def has_mail_within(self, seconds: float) -> bool:
-        return bool(self.mail or select.select([self._channel.socket], [], [], seconds)[0])
+    def has_message_within(self, seconds: float) -> bool:
+        return bool(
+            self.worker_messages or select.select([self._channel.socket], [], [], seconds)[0]
+        )
 
-    def heed(self) -> None:
+    def exit_if_asked(self) -> None:
         """Leave, if that has been asked."""
-        with self._turn:
-            self._sort_mail(self._channel.receive())
+        with self._lock:
+            self._sort_messages(self._channel.receive())
             if self._inbox:
                 self._await_answer()
 
     @contextlib.contextmanager
-    def turn(self, call: str) -> Iterator[None]:
+    def exclusive(self, call: str) -> Iterator[None]:
         """The right to speak to the agent, which one thread has at a time."""
         if os.getpid() != self.pid:
             raise RuntimeError(
@@ -146,13 +148,13 @@ class Session:
         if self.dismissed:
             # The trainable swallowed the exception, and would otherwise train on unheard.
             self._exit_now()
-        while not self._turn.acquire(timeout=0.1):
+        while not self._lock.acquire(timeout=0.1):
             if self.has_workers:
                 raise RuntimeError(f"{call} cannot be called while another thread runs workers.")
         try:
             yield
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
@@ -163,29 +165,29 @@ class Session:
     def was_terminated(self) -> bool:
         with contextlib.suppress(OSError):
             self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
-        return self._terminated and signal.getsignal(signal.SIGTERM) is not outlast_term
+        return self._terminated and signal.getsignal(signal.SIGTERM) is not ignore_sigterm
 
     def checkpoint_wanted(self) -> bool:
-        if os.getpid() == self.pid and self._turn.acquire(blocking=False):
+        if os.getpid() == self.pid and self._lock.acquire(blocking=False):
             try:
-                self._sort_mail(self._channel.receive())
+                self._sort_messages(self._channel.receive())
             finally:
-                self._turn.release()
+                self._lock.release()
         return self._checkpoint_wanted
 
     def send(self, message: Message) -> None:
         # One look at the imports early, for long trials, and one at the end, for late imports.
-        worth_a_look = not isinstance(message, Report) or (
+        check_imports = not isinstance(message, Report) or (
             message.progress.step == self.assignment.progress.step + 1
         )
-        news = self._imports.news() if worth_a_look else None
-        self._channel.send(*([news, message] if news else [message]))
+        new_imports = self._imports.new_imports() if check_imports else None
+        self._channel.send(*([new_imports, message] if new_imports else [message]))
 
     def _send_report(
         self, result: Metrics | None, staged: Staged | None, last: bool = False
     ) -> None:
         abilities = bool(self.saver) and not self.has_workers, self.can_resume
-        self.send(Report(self.meter.progress, result, staged, self.usage(), *abilities, last))
+        self.send(Report(self.tracker.progress, result, staged, self.usage(), *abilities, last))
 
     def _await_answer(self) -> ToTrial:
         while True:
@@ -200,18 +202,18 @@ class Session:
                     self.saver = self.saver if staged else None
                     self._send_report(None, staged)
                 case SetShare():
-                    self._take(message)
+                    self._set_share(message)
                     self._send_report(None, None)
                 case Exit():
                     self.dismissed = True
                     raise Dismissed(0)
 
-    def _take(self, share: SetShare) -> None:
+    def _set_share(self, share: SetShare) -> None:
         self.share = share
         self._allocator.cap(share.caps)
 
     def _stage(self, source: Source) -> Staged | None:
-        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
+        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.tracker.progress.step}"
         folder = Path(self.assignment.folder, name)
         known = None
         if isinstance(source, SizedWriter):
@@ -240,15 +242,15 @@ class Session:
 
     def _next_message(self) -> ToTrial:
         while not self._inbox:
-            self._sort_mail(self._channel.receive(wait=True))
+            self._sort_messages(self._channel.receive(wait=True))
         return self._inbox.popleft()
 
-    def _sort_mail(self, messages: list[ToTrial]) -> None:
+    def _sort_messages(self, messages: list[ToTrial]) -> None:
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
             elif isinstance(message, WorkerMessage):
-                self.mail.append(message)
+                self.worker_messages.append(message)
             else:
                 self._inbox.append(message)
             if isinstance(message, Continue):
@@ -260,14 +262,14 @@ class Session:
         os.kill(self.pid, signal.SIGKILL)
 
 
-def outlast_term(number: int, frame: object) -> None:
+def ignore_sigterm(number: int, frame: object) -> None:
     """Not SIG_IGN, which children would inherit, so that nothing could terminate them."""
     if Session.current and os.getpid() != Session.current.pid:
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
 
 
-def checked(metrics: Any) -> Metrics:
+def plain_metrics(metrics: Any) -> Metrics:
     if not isinstance(metrics, Mapping):
         raise TypeError(
             f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'

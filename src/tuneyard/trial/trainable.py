@@ -14,7 +14,7 @@ from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.model.checkpoint import Checkpoint
 from tuneyard.model.trial import Progress
 from tuneyard.trial.context import TuneContext
-from tuneyard.trial.meter import Meter
+from tuneyard.trial.meter import ProgressTracker
 from tuneyard.trial.session import Session
 
 _DICT_FILE = "_dict_checkpoint.pkl"
@@ -27,7 +27,9 @@ class Trainable:
     def __init__(self, config: Config | None = None) -> None:
         self.config = config or {}
         session = Session.current
-        self._meter = Meter(self.trial_id, session.assignment.progress if session else Progress())
+        self._tune_progress = ProgressTracker(
+            self.trial_id, session.assignment.progress if session else Progress()
+        )
         self.setup(self.config)
 
     def setup(self, config: Config) -> None:
@@ -59,7 +61,7 @@ class Trainable:
 
     @property
     def iteration(self) -> int:
-        return self._meter.progress.iteration
+        return self._tune_progress.progress.iteration
 
     @property
     def training_iteration(self) -> int:
@@ -87,10 +89,10 @@ class Trainable:
     # The rest drives a trainable by hand, outside an experiment.
 
     def train(self) -> Metrics:
-        self._meter.restart_clock()
+        self._tune_progress.restart_clock()
         metrics = self.step()
-        self._meter.stop_clock()
-        return self._meter.stamp(metrics)
+        self._tune_progress.stop_clock()
+        return self._tune_progress.add_automatic_keys(metrics)
 
     def save(self, checkpoint_dir: str | None = None) -> Checkpoint:
         folder = Path(checkpoint_dir or tempfile.mkdtemp())
@@ -101,7 +103,7 @@ class Trainable:
     def restore(self, checkpoint_path: str | Checkpoint) -> None:
         folder = Path(getattr(checkpoint_path, "path", str(checkpoint_path)))
         progress = msgspec.json.decode((folder / _PROGRESS_FILE).read_bytes(), type=Progress)
-        self._meter = Meter(self.trial_id, progress)
+        self._tune_progress = ProgressTracker(self.trial_id, progress)
         read_checkpoint(self, folder)
 
     def stop(self) -> None:
@@ -120,7 +122,7 @@ def write_checkpoint(trainable: Trainable, folder: Path) -> bool:
     """Have the trainable save itself, and say whether it saved anything."""
     write_state(trainable, folder)
     saved = any(folder.iterdir())
-    (folder / _PROGRESS_FILE).write_bytes(msgspec.json.encode(trainable._meter.progress))
+    (folder / _PROGRESS_FILE).write_bytes(msgspec.json.encode(trainable._tune_progress.progress))
     return saved
 
 

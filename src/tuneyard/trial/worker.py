@@ -16,10 +16,10 @@ from tuneyard.trial.messages import (
 )
 from tuneyard.trial.program import read_payload, write_payload
 from tuneyard.trial.run_workers import FUNCTION_FILE
-from tuneyard.trial.session import Session, Source, checked
+from tuneyard.trial.session import Session, Source, plain_metrics
 
 
-class Member(Session):
+class WorkerSession(Session):
     def __init__(self, *start: Any) -> None:
         super().__init__(*start)
         role = self.assignment.role
@@ -48,9 +48,9 @@ class Member(Session):
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         assert isinstance(source, Checkpoint | None)
         rank, own = self._role.rank, Path(self.assignment.folder)
-        with self.turn("report()"):
+        with self.exclusive("report()"):
             size = size_to_stage(source, own) if source else None
-            result = checked(metrics) if rank == 0 else None
+            result = plain_metrics(metrics) if rank == 0 else None
             self.send(WorkerMessage(rank, WorkerReported(result, size, self.can_resume)))
             while isinstance(order := self._next_body(), StagePart):
                 assert source
@@ -60,6 +60,6 @@ class Member(Session):
             self.checkpoint, self._checkpoint_wanted = order.checkpoint, order.checkpoint_wanted
 
     def _next_body(self) -> Any:
-        mail = self.next_mail()
-        assert isinstance(mail, WorkerMessage)
-        return mail.body
+        message = self.next_worker_message()
+        assert isinstance(message, WorkerMessage)
+        return message.body

@@ -56,7 +56,7 @@ def wait_for_gpu(
         if reading is None:
             raise RuntimeError(f"NVML cannot read the memory of GPU {card.id}.")
         if target is None:
-            own = sum(reading.by_process.get(pid, 0) for pid in processes.family(os.getpid()))
+            own = sum(reading.by_process.get(pid, 0) for pid in processes.process_tree(os.getpid()))
             allowed = (1 - shares.get(card.id, WHOLE) / WHOLE) * reading.total + own + reading.slack
         else:
             allowed = target * reading.total

@@ -59,11 +59,11 @@ def restore(pid: int) -> None:
 def probe() -> None:
     """Try the whole round on a process that we can afford to break."""
     _driver()
-    ready, say_ready = os.pipe()
-    go_on, say_go_on = os.pipe()
+    ready, ready_writer = os.pipe()
+    resume, resume_writer = os.pipe()
     if (pid := os.fork()) == 0:
-        _be_the_subject(say_ready, go_on)
-    os.close(say_ready)
+        _run_test_process(ready_writer, resume)
+    os.close(ready_writer)
     (version,) = _call("cuDriverGetVersion")
     if version < _MIN_DRIVER:
         raise RuntimeError("it needs NVIDIA driver 570 or later")
@@ -71,12 +71,12 @@ def probe() -> None:
         raise RuntimeError("a test process could not use the card")
     suspend(pid)
     restore(pid)
-    os.write(say_go_on, b".")
+    os.write(resume_writer, b".")
     if os.waitpid(pid, 0)[1]:
         raise RuntimeError("a test process did not get its memory back")
 
 
-def _be_the_subject(say_ready: int, go_on: int) -> None:
+def _run_test_process(ready_writer: int, resume: int) -> None:
     intact = False
     try:
         processes.die_with_parent()
@@ -86,8 +86,8 @@ def _be_the_subject(say_ready: int, go_on: int) -> None:
         (memory,) = _call("cuMemAlloc", 1)
         _call("cuMemsetD8", memory, _PATTERN, 1)
         _call("cuCtxSynchronize")
-        os.write(say_ready, b".")
-        os.read(go_on, 1)
+        os.write(ready_writer, b".")
+        os.read(resume, 1)
         byte = ctypes.c_ubyte()
         _call("cuMemcpyDtoH", ctypes.addressof(byte), memory, 1)
         intact = byte.value == _PATTERN

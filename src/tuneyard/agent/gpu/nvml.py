@@ -27,7 +27,7 @@ def discover(declared: int | None) -> list[Gpu]:
     mask = _inherited_mask()
     with nvml() as present:
         handles = _handles() if present else []
-        found = _outside_a_mask(handles) if mask is None else _inside(mask, handles)
+        found = _all_devices(handles) if mask is None else _devices_in_mask(mask, handles)
     if declared is None:
         return found
     if mask is not None and declared > len(mask):
@@ -78,12 +78,12 @@ def _handles() -> list[Any]:
     return handles
 
 
-def _outside_a_mask(handles: list[Any]) -> list[Gpu]:
+def _all_devices(handles: list[Any]) -> list[Gpu]:
     return [_describe(unit) for card in handles for unit in _instances(card) or [card]]
 
 
-def _inside(mask: list[str], handles: list[Any]) -> list[Gpu]:
-    known = _outside_a_mask(handles)
+def _devices_in_mask(mask: list[str], handles: list[Any]) -> list[Gpu]:
+    known = _all_devices(handles)
     # NVML counts by bus and CUDA by speed, so their numbers agree only among equal cards.
     same_order = (
         os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"

@@ -23,21 +23,21 @@ class Verdict:
     cause: str = ""
 
 
-Then = Callable[[Verdict], None]
+Callback = Callable[[Verdict], None]
 
 
 class Suspender:
     def __init__(self, path: list[str]) -> None:
         self._boot = _BOOT.format(path=path)
-        self._helpers: list[tuple[subprocess.Popen[str], float, Then]] = []
-        self._support: dict[str, Verdict | list[Then]] = {}
+        self._helpers: list[tuple[subprocess.Popen[str], float, Callback]] = []
+        self._support: dict[str, Verdict | list[Callback]] = {}
         """For each card the verdict, or those who wait for the probe to give one."""
 
     @property
     def busy(self) -> bool:
         return bool(self._helpers)
 
-    def probe(self, card: str, then: Then) -> None:
+    def probe(self, card: str, on_done: Callback) -> None:
         def probed(verdict: Verdict) -> None:
             self._support[card] = verdict
             for waiter in waiters:
@@ -45,31 +45,31 @@ class Suspender:
 
         match self._support.get(card):
             case Verdict() as verdict:
-                then(verdict)
+                on_done(verdict)
             case list(waiters):
-                waiters.append(then)
+                waiters.append(on_done)
             case None:
-                waiters = self._support[card] = [then]
+                waiters = self._support[card] = [on_done]
                 self._start(card, ["probe"], probed)
 
-    def move(self, action: str, card: str, pid: int, then: Then) -> None:
+    def move(self, action: str, card: str, pid: int, on_done: Callback) -> None:
         def moved(verdict: Verdict) -> None:
             # What this experiment's trials do with the card is not supported. Risk no other.
             if not verdict.worked and os.path.exists(f"/proc/{pid}"):
                 self._support[card] = verdict
-            then(verdict)
+            on_done(verdict)
 
         self._start(card, [action, str(pid)], moved)
 
     def poll(self) -> None:
         for entry in list(self._helpers):
-            helper, deadline, then = entry
+            helper, deadline, on_done = entry
             if time.monotonic() > deadline:
                 helper.kill()
             if (code := helper.poll()) is not None:
                 self._helpers.remove(entry)
                 cause = helper.communicate()[0].strip()[-300:] or f"its helper ended with {code}"
-                then(Verdict(code == 0, code in (0, REFUSED), cause))
+                on_done(Verdict(code == 0, code in (0, REFUSED), cause))
 
     def close(self) -> None:
         while self._helpers:
@@ -77,7 +77,7 @@ class Suspender:
             helper.kill()
             helper.communicate()
 
-    def _start(self, card: str, arguments: list[str], then: Then) -> None:
+    def _start(self, card: str, arguments: list[str], on_done: Callback) -> None:
         helper = subprocess.Popen(
             [sys.executable, "-c", self._boot, *arguments],
             env={**os.environ, "CUDA_VISIBLE_DEVICES": card},
@@ -88,4 +88,4 @@ class Suspender:
             errors="replace",
             start_new_session=True,
         )
-        self._helpers.append((helper, time.monotonic() + _TIMEOUT, then))
+        self._helpers.append((helper, time.monotonic() + _TIMEOUT, on_done))

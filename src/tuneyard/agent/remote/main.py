@@ -65,22 +65,24 @@ FromRemote = FromAgent | Hello | Terminated | Quit
 to_remote: "msgpack.Decoder[ToRemote]" = msgpack.Decoder(ToRemote)
 from_remote: "msgpack.Decoder[FromRemote]" = msgpack.Decoder(FromRemote)
 
-_WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
+_TERMINATION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _TICK = 0.1
 
 
-class _Remote:
+class _RemoteAgent:
     def __init__(self, boot: Boot) -> None:
         self._boot = boot
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._orphaned = False
         self._signals: list[int] = []
-        for number in _WARNINGS:
+        for number in _TERMINATION_SIGNALS:
             signal.signal(number, lambda received, _: self._signals.append(received))
-        ringer, bell = socket.socketpair()
-        self._ringer, self._bell = (Channel(end, msgpack.Decoder(int)) for end in (ringer, bell))
-        self._sentinel = _post(boot.sentinel) if boot.sentinel else None
-        self._spoke = LinkClient(boot.address, boot.secret, boot.name, self._deliver)
+        sender, receiver = socket.socketpair()
+        self._wake_sender, self._wake_receiver = (
+            Channel(end, msgpack.Decoder(int)) for end in (sender, receiver)
+        )
+        self._sentinel = _start_sentinel(boot.sentinel) if boot.sentinel else None
+        self._link = LinkClient(boot.address, boot.secret, boot.name, self._deliver)
 
     def run(self) -> None:
         first = self._inbox.get()
@@ -91,8 +93,8 @@ class _Remote:
             finally:
                 agent.close()
         if not serve:
-            sys.exit(f"tuneyard agent: {self._spoke.cause}")
-        self._spoke.send(msgpack.encode(Quit()))
+            sys.exit(f"tuneyard agent: {self._link.cause}")
+        self._link.send(msgpack.encode(Quit()))
         with contextlib.suppress(queue.Empty):  # The driver hangs up once it has heard that.
             while not self._orphaned and self._inbox.get(timeout=5):
                 pass
@@ -106,7 +108,7 @@ class _Remote:
         cards = nvml.discover(count)
         self._cards = [card.id for card in cards]
         trouble = _storage_trouble(os.path.dirname(program.payload), program.payload)
-        self._spoke.send(msgpack.encode(Hello(self._cards, trouble)))
+        self._link.send(msgpack.encode(Hello(self._cards, trouble)))
         if trouble:
             return None
         # The driver's folders count where they exist. The engine's own come after them.
@@ -114,10 +116,10 @@ class _Remote:
             dict.fromkeys([*filter(os.path.exists, program.path), *map(os.path.abspath, sys.path)])
         )
         folder = program.launch_folder if os.path.isdir(program.launch_folder) else os.getcwd()
-        host = self._boot.host or self._spoke.own_host
+        host = self._boot.host or self._link.own_host
         machine = Machine(self._boot.name, hardware.memory(), {c.id: c.uuid for c in cards}, host)
         agent = Agent(replace(program, path=path, launch_folder=folder), machine, serve.preload)
-        agent.wake_on(self._bell)
+        agent.wake_on(self._wake_receiver)
         return agent
 
     def _serve(self, agent: Agent, wait_for_memory: bool) -> None:
@@ -133,27 +135,27 @@ class _Remote:
                 if isinstance(message, Launch | Reshare):
                     message = replace(message, share=_renamed(message.share, real))
                 agent.handle(message)
-            heard = agent.poll(_TICK)
+            outgoing = agent.poll(_TICK)
             if self._sentinel and self._sentinel.poll() is not None:
                 self._sentinel = None
                 self._signals.append(signal.SIGTERM)
             while self._signals:
-                self._spoke.send(
+                self._link.send(
                     msgpack.encode(Terminated(signal.Signals(self._signals.pop()).name))
                 )
-            for said in heard:
-                if not isinstance(said, ExternalMemory):
-                    self._spoke.send(msgpack.encode(said))
+            for each in outgoing:
+                if not isinstance(each, ExternalMemory):
+                    self._link.send(msgpack.encode(each))
                 elif wait_for_memory:
-                    self._spoke.send(msgpack.encode(ExternalMemory(_renamed(said.share, numbers))))
+                    self._link.send(msgpack.encode(ExternalMemory(_renamed(each.share, numbers))))
 
     def _deliver(self, payload: bytes | None) -> None:
         self._orphaned = payload is None
         self._inbox.put(payload)
-        self._ringer.send(0)
+        self._wake_sender.send(0)
 
 
-def _post(command: list[str]) -> "subprocess.Popen[bytes]":
+def _start_sentinel(command: list[str]) -> "subprocess.Popen[bytes]":
     sentinel = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if not (sentinel.stdout and sentinel.stdout.readline()):
         sys.exit(f"tuneyard agent: {command[0]} failed with status {sentinel.wait()}")
@@ -179,4 +181,4 @@ def _storage_trouble(folder: str, payload: str) -> str:
 
 
 if __name__ == "__main__":
-    _Remote(msgspec.json.decode(sys.stdin.buffer.readline(), type=Boot)).run()
+    _RemoteAgent(msgspec.json.decode(sys.stdin.buffer.readline(), type=Boot)).run()

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from tuneyard.agent import logs
 from tuneyard.agent.environment import for_share
 from tuneyard.agent.templates.messages import (
-    Adopt,
     AttemptId,
     Fork,
     Forked,
@@ -20,7 +19,8 @@ from tuneyard.agent.templates.messages import (
     Kill,
     Preload,
     Reaped,
-    Spoiled,
+    SetProgram,
+    UnsafeImport,
     from_template,
 )
 from tuneyard.common.errors import TuneError
@@ -35,24 +35,24 @@ _BOOT = (
     "from tuneyard.agent.templates import supervisor; supervisor.main()"
 )
 _MAX_IDLE = 4
-_MAX_SPOILINGS = 3
+_MAX_UNSAFE_IMPORTS = 3
 
 
 @dataclass(eq=False)
 class _Template:
     environment: dict[str, str]
-    warden: subprocess.Popen[bytes]
+    supervisor: subprocess.Popen[bytes]
     channel: Channel[FromTemplate]
-    taught: int = 0
+    preloaded_count: int = 0
     """How far down the list of libraries it has been told to import."""
     has_libraries: bool = False
     retired: bool = False
-    unforked: dict[AttemptId, tuple[Fork, socket.socket]] = field(default_factory=dict)
+    pending: dict[AttemptId, tuple[Fork, socket.socket]] = field(default_factory=dict)
     forked: set[AttemptId] = field(default_factory=set)
 
     @property
     def idle(self) -> bool:
-        return not (self.unforked or self.forked)
+        return not (self.pending or self.forked)
 
 
 class Templates:
@@ -62,15 +62,15 @@ class Templates:
         self,
         program: Program,
         preload: bool,
-        switchboard: ChannelSelector,
+        selector: ChannelSelector,
         on_forked: Callable[[AttemptId, int], None],
-        on_gone: Callable[[AttemptId, int | None], None],
+        on_exited: Callable[[AttemptId, int | None], None],
     ) -> None:
         self._program = program
         self._preload = preload
-        self._switchboard = switchboard
+        self._selector = selector
         self._on_forked = on_forked
-        self._on_gone = on_gone
+        self._on_exited = on_exited
         self._log = os.path.join(os.path.dirname(program.payload), "agent.log")
         self._environment = {
             **os.environ,
@@ -78,13 +78,13 @@ class Templates:
             "TUNE_ORIG_WORKING_DIR": program.launch_folder,
         }
         self._libraries = dict.fromkeys(program.libraries)
-        self._banned: set[str] = set()
-        self._spoilings = 0
+        self._never_preload: set[str] = set()
+        self._unsafe_imports = 0
         self._templates: list[_Template] = []
 
     def learn(self, imported: Imported) -> None:
         self._libraries.update(dict.fromkeys(imported.modules))
-        self._banned.update(imported.unsafe)
+        self._never_preload.update(imported.unsafe)
 
     def fork(self, order: Fork, share: Share, connection: socket.socket) -> None:
         self._fork(order, for_share(share, self._environment), connection)
@@ -92,28 +92,30 @@ class Templates:
     def _fork(self, order: Fork, environment: dict[str, str], connection: socket.socket) -> None:
         template = self._template_for(environment)
         # Taught only now, so that no time goes on imports that no trial is left to gain from.
-        if self._preload and template.taught < len(self._libraries):
-            lesson = list(self._libraries)[template.taught :]
-            lesson = [name for name in lesson if name.partition(".")[0] not in self._banned]
-            self._switchboard.send(template.channel, Preload(lesson))
-            template.taught, template.has_libraries = len(self._libraries), True
-        template.unforked[order.attempt] = (order, connection)
-        self._switchboard.send(template.channel, order, fds=[os.dup(connection.fileno())])
+        if self._preload and template.preloaded_count < len(self._libraries):
+            modules = list(self._libraries)[template.preloaded_count :]
+            modules = [
+                name for name in modules if name.partition(".")[0] not in self._never_preload
+            ]
+            self._selector.send(template.channel, Preload(modules))
+            template.preloaded_count, template.has_libraries = len(self._libraries), True
+        template.pending[order.attempt] = (order, connection)
+        self._selector.send(template.channel, order, fds=[os.dup(connection.fileno())])
 
     def kill(self, attempt: AttemptId) -> None:
         for template in self._templates:
-            if attempt in template.forked or attempt in template.unforked:
-                self._switchboard.send(template.channel, Kill(attempt))
+            if attempt in template.forked or attempt in template.pending:
+                self._selector.send(template.channel, Kill(attempt))
 
     def close(self) -> None:
         """Kill every attempt, and return when nothing of them is left."""
         for template in self._templates:
-            template.warden.send_signal(signal.SIGHUP)
+            template.supervisor.send_signal(signal.SIGHUP)
         while self._templates:
             template = self._templates.pop()
-            self._switchboard.remove(template.channel)
-            template.warden.wait()
-            for _, connection in template.unforked.values():
+            self._selector.remove(template.channel)
+            template.supervisor.wait()
+            for _, connection in template.pending.values():
                 connection.close()
 
     def _template_for(self, environment: dict[str, str]) -> _Template:
@@ -130,7 +132,7 @@ class Templates:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         arguments = [str(theirs.fileno()), str(os.getpid()), *self._program.path]
         with theirs, open(self._log, "ab") as log:
-            warden = subprocess.Popen(
+            supervisor = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, *arguments],
                 cwd=self._program.launch_folder,
                 env=self._environment | environment,
@@ -141,54 +143,54 @@ class Templates:
                 # Out of the terminal's reach, so that Ctrl-C goes to the driver alone.
                 start_new_session=True,
             )
-        template = _Template(environment, warden, Channel(ours, from_template))
+        template = _Template(environment, supervisor, Channel(ours, from_template))
         self._templates.append(template)
-        self._switchboard.add(template.channel, functools.partial(self._hear, template))
-        self._switchboard.send(template.channel, Adopt(self._program))
+        self._selector.add(template.channel, functools.partial(self._receive, template))
+        self._selector.send(template.channel, SetProgram(self._program))
         return template
 
-    def _hear(self, template: _Template) -> None:
+    def _receive(self, template: _Template) -> None:
         for message in template.channel.receive():
             match message:
                 case Forked(attempt, pid):
-                    template.unforked.pop(attempt)[1].close()
+                    template.pending.pop(attempt)[1].close()
                     template.forked.add(attempt)
                     self._on_forked(attempt, pid)
                 case Reaped(attempt, code):
-                    self._gone(template, attempt, code)
-                case Spoiled(module):
-                    self._banned.add(module.partition(".")[0])
-                    self._spoilings += 1
-                    self._preload &= self._spoilings <= _MAX_SPOILINGS
+                    self._exited(template, attempt, code)
+                case UnsafeImport(module):
+                    self._never_preload.add(module.partition(".")[0])
+                    self._unsafe_imports += 1
+                    self._preload &= self._unsafe_imports <= _MAX_UNSAFE_IMPORTS
                     self._retire(template)
         if template.channel.ended:
-            self._bury(template)
+            self._clean_up_after(template)
         elif template.retired and template.idle:
-            template.warden.send_signal(signal.SIGHUP)
+            template.supervisor.send_signal(signal.SIGHUP)
 
-    def _gone(self, template: _Template, attempt: AttemptId, code: int | None) -> None:
+    def _exited(self, template: _Template, attempt: AttemptId, code: int | None) -> None:
         template.forked.remove(attempt)
-        self._on_gone(attempt, code)
+        self._on_exited(attempt, code)
 
     def _retire(self, template: _Template) -> None:
         """Give it no more work. What it had not yet forked goes to a new one."""
         template.retired = True
-        unforked, template.unforked = template.unforked, {}
-        for order, connection in unforked.values():
+        pending, template.pending = template.pending, {}
+        for order, connection in pending.values():
             self._fork(order, template.environment, connection)
         if template.idle:
-            template.warden.send_signal(signal.SIGHUP)
+            template.supervisor.send_signal(signal.SIGHUP)
 
-    def _bury(self, template: _Template) -> None:
-        self._switchboard.remove(template.channel)
-        template.warden.wait()
-        if template.unforked and not template.has_libraries and not template.forked:
+    def _clean_up_after(self, template: _Template) -> None:
+        self._selector.remove(template.channel)
+        template.supervisor.wait()
+        if template.pending and not template.has_libraries and not template.forked:
             output = logs.tail(self._log, 2000).decode(errors="replace")
             raise TuneError(f"Cannot start a process for trials. {self._log} ends:\n{output}")
         self._templates.remove(template)
-        if template.unforked:
+        if template.pending:
             # It most likely died of an import. In a trial, that will fail just the trial.
             self._preload = False
         for attempt in list(template.forked):
-            self._gone(template, attempt, None)
+            self._exited(template, attempt, None)
         self._retire(template)

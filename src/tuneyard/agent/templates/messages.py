@@ -9,7 +9,7 @@ AttemptId = tuple[int, int]
 """A trial's number and the attempt's."""
 
 
-class Adopt(Message, frozen=True):
+class SetProgram(Message, frozen=True):
     program: Program
 
 
@@ -39,14 +39,14 @@ class Reaped(Message, frozen=True):
     code: int
 
 
-class Spoiled(Message, frozen=True):
+class UnsafeImport(Message, frozen=True):
     """An import left threads, processes or CUDA behind. This template forks no more."""
 
     module: str
 
 
-ToTemplate = Adopt | Preload | Fork | Kill
-FromTemplate = Forked | Reaped | Spoiled
+ToTemplate = SetProgram | Preload | Fork | Kill
+FromTemplate = Forked | Reaped | UnsafeImport
 
 to_template: "msgpack.Decoder[ToTemplate]" = msgpack.Decoder(ToTemplate)
 from_template: "msgpack.Decoder[FromTemplate]" = msgpack.Decoder(FromTemplate)

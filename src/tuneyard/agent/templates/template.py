@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from tuneyard.agent.templates.messages import (
-    Adopt,
     AttemptId,
     Fork,
     Forked,
     Kill,
     Preload,
     Reaped,
-    Spoiled,
+    SetProgram,
+    UnsafeImport,
     to_template,
 )
 from tuneyard.system import processes
@@ -51,7 +51,7 @@ class Template:
         self._channel = Channel(control, to_template)
         self._attempts: dict[int, AttemptId] = {}
         self._dead: list[Reaped] = []
-        self._spoiled = False
+        self._unsafe_to_fork = False
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -75,24 +75,24 @@ class Template:
                         self._kill(message.attempt)
                     case Preload():
                         self._preload(message.modules)
-                    case Adopt():
+                    case SetProgram():
                         self._program = message.program
                         self._program.adopt()
-                        self._settle()
+                        self._prepare_for_forks()
 
     def _preload(self, modules: list[str]) -> None:
         for name in modules:
-            if self._spoiled or name in sys.modules:
+            if self._unsafe_to_fork or name in sys.modules:
                 continue
             # If it fails here, it fails in the trial that needs it, with the traceback in place.
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
-            if not self._is_clean():
-                self._spoiled = True
-                self._channel.send(Spoiled(name))
-        self._settle()
+            if not self._is_safe_to_fork():
+                self._unsafe_to_fork = True
+                self._channel.send(UnsafeImport(name))
+        self._prepare_for_forks()
 
-    def _settle(self) -> None:
+    def _prepare_for_forks(self) -> None:
         """Do once what every fork would otherwise pay for, or get wrong."""
         library_folders()
         self._imports = ImportWatch(self._program.own_package)
@@ -102,20 +102,20 @@ class Template:
         # A collection writes to every object, and so would copy every shared page.
         gc.freeze()
 
-    def _is_clean(self) -> bool:
+    def _is_safe_to_fork(self) -> bool:
         if _threads():
             # OpenBLAS starts a pool on import, but is careful to end it before a fork.
             if (probe := os.fork()) == 0:
                 os._exit(0)
             os.waitpid(probe, 0)
-        strangers = set(processes.children()) - self._attempts.keys()
+        unknown = set(processes.children()) - self._attempts.keys()
         return not (
-            _threads() or processes.uses_cuda(os.getpid()) or any(map(_in_our_session, strangers))
+            _threads() or processes.uses_cuda(os.getpid()) or any(map(_in_our_session, unknown))
         )
 
     def _fork(self, order: Fork, fd: int) -> None:
         with socket.socket(fileno=fd) as connection:
-            if self._spoiled:
+            if self._unsafe_to_fork:
                 return
             sys.stdout.flush()
             if (pid := os.fork()) == 0:
@@ -145,7 +145,7 @@ class Template:
             if attempt := self._attempts.pop(pid, None):
                 self._dead.append(Reaped(attempt, code))
         # Not before the last stray has gone: a loader child can still hold GPU memory.
-        if self._dead and not processes.kill_children(but=self._attempts):
+        if self._dead and not processes.kill_children(keep=self._attempts):
             self._channel.send(*self._dead)
             self._dead.clear()
 

@@ -27,8 +27,8 @@ from tuneyard.trial.session import Session
 
 JOB_VARIABLE = "TUNEYARD_RAY_JOB"
 
-_BEFORE_LENDING = 1.0
-_BEFORE_TELLING = 10.0
+_LEND_CPU_AFTER = 1.0
+_WARN_AFTER = 10.0
 
 
 def install() -> None:
@@ -61,9 +61,9 @@ def _load(pickled: bytes) -> Any:
 
 
 @contextlib.contextmanager
-def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
+def _reserved_for_ray(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
     """Wait by the same rule as `run_workers`, and then leave the room to Ray."""
-    with session.turn("Ray"):
+    with session.exclusive("Ray"):
         answer = session.ask(WorkersRequest([as_resource_spec(bundle) for bundle in bundles], None))
         if answer.failure:
             raise answer.failure.exception()
@@ -104,18 +104,18 @@ def _wrap_get(ray: Any) -> None:
         """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
         with contextlib.ExitStack() as stack:
-            session, patience = _own_session(), _BEFORE_LENDING
-            while session and time.monotonic() + patience < end:
-                ready = wait(references, num_returns=count, timeout=patience, fetch_local=False)[0]
+            session, interval = _own_session(), _LEND_CPU_AFTER
+            while session and time.monotonic() + interval < end:
+                ready = wait(references, num_returns=count, timeout=interval, fetch_local=False)[0]
                 if len(ready) == count:
                     break
                 cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
                 if stuck := _unscheduled(ray):
                     if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
-                        stack.enter_context(_room_for(session, [{CPU: cpus}]))
-                    elif patience == _BEFORE_TELLING:
-                        _tell_why(ray, session, stuck[0])
-                    patience = _BEFORE_TELLING
+                        stack.enter_context(_reserved_for_ray(session, [{CPU: cpus}]))
+                    elif interval == _WARN_AFTER:
+                        _warn_unschedulable(ray, session, stuck[0])
+                    interval = _WARN_AFTER
             yield None if timeout is None else max(0.0, end - time.monotonic())
 
     @functools.wraps(get)
@@ -153,7 +153,7 @@ def _would_help(ray: Any, stuck: list[dict[str, float]], cpus: float) -> bool:
     return any(Counter(wanted) <= free for wanted in stuck)
 
 
-def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:
+def _warn_unschedulable(ray: Any, session: Session, wanted: dict[str, float]) -> None:
     free, total = ray.available_resources(), ray.cluster_resources()
     there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in wanted)
     text = f"waits for Ray, which cannot place a task or actor that needs {wanted}."
@@ -175,7 +175,7 @@ def _wrap_fit(module: Any) -> None:
         count = (
             scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[0]
         )
-        with _room_for(session, [each] * count):
+        with _reserved_for_ray(session, [each] * count):
             return _relay_reports(session, lambda: fit(trainer))
 
     def without_cleaner(trainer: Any) -> list[Any]:
@@ -207,11 +207,14 @@ def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
 
     threading.Thread(target=run, daemon=True).start()
     while outcome.empty():
-        session.heed()
-        with contextlib.suppress(TimeoutError, ConnectionError), _listener().accept()[0] as line:
-            if wire.is_same_user(line):
-                session.report(wire.receive(line).unpack())
-                wire.send(line, wire.pack(None, "an answer"))
+        session.exit_if_asked()
+        with (
+            contextlib.suppress(TimeoutError, ConnectionError),
+            _listener().accept()[0] as connection,
+        ):
+            if wire.is_same_user(connection):
+                session.report(wire.receive(connection).unpack())
+                wire.send(connection, wire.pack(None, "an answer"))
     result, error = outcome.get()
     if error:
         raise error
