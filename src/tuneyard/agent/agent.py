@@ -13,12 +13,13 @@ from tuneyard.agent import logs, messages
 from tuneyard.agent.attempt import Attempt
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.messages import FromAgent, ToAgent
-from tuneyard.agent.monitor import Machine, Monitor, UsageTracker, oom_kills
+from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.templates.manager import Templates
 from tuneyard.agent.templates.messages import AttemptId, Fork
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.system import processes
+from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
 from tuneyard.transport.selector import ChannelSelector
 from tuneyard.trial.messages import Ended, Imported, Report, SetShare, from_trial

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from tuneyard.agent import logs
 from tuneyard.agent.messages import ProcessExited
-from tuneyard.agent.monitor import UsageTracker, oom_kills
+from tuneyard.agent.monitor import UsageTracker
 from tuneyard.agent.templates.messages import AttemptId
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import MEMORY
 from tuneyard.model.trial import Failure
+from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
 from tuneyard.trial.messages import Ended, FromTrial
 

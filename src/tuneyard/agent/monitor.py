@@ -13,7 +13,7 @@ from tuneyard.agent.gpu.nvml import Reading
 from tuneyard.core.lifecycle import Footprint
 from tuneyard.core.resources import GPU, MEMORY, WHOLE, Share
 from tuneyard.model.status import MemoryUse
-from tuneyard.system import processes
+from tuneyard.system import memory, processes
 from tuneyard.trial.messages import Usage
 
 CONTEXT = 500_000_000
@@ -81,7 +81,7 @@ class Monitor:
     def sample(self, tracker: UsageTracker) -> None:
         """Bring the gauge's peaks up to date. What cannot be measured is left out."""
         process_tree = tracker.process_tree()
-        total, shared = _host_memory(process_tree)
+        total, shared = memory.used_by(process_tree)
         usage = tracker.usage
         tracker.shared = shared if total else tracker.shared
         # The kernel's high-water mark also counts pages that are the template's.
@@ -119,7 +119,7 @@ class Monitor:
         # A fork inherits its parent's descriptors, but no use of the GPU.
         gpu_pids = [pid for pid in gpu_pids if pid in listed] or gpu_pids[:1]
         alone = gpu_pids[0] if len(gpu_pids) == len(readings) == 1 else None
-        return Footprint(_host_memory(process_tree)[0], on_gpu), alone
+        return Footprint(memory.used_by(process_tree)[0], on_gpu), alone
 
     def memory_use(self, tracker: UsageTracker) -> MemoryUse:
         process_tree, used, reserved = tracker.process_tree(), 0, 0
@@ -127,7 +127,7 @@ class Monitor:
             if reading := self._read(card):
                 used += _on_card(tracker, process_tree, card, reading)
                 reserved += amount * reading.total // WHOLE
-        return MemoryUse(_host_memory(process_tree)[0], used, reserved)
+        return MemoryUse(memory.used_by(process_tree)[0], used, reserved)
 
     def external(self, trackers: Iterable[UsageTracker]) -> Share:
         """The memory that is in use beyond what our attempts hold within their shares."""
@@ -146,7 +146,7 @@ class Monitor:
         missing = self._machine.memory - psutil.virtual_memory().available
         for tracker in trackers:
             if missing > 0 and (booked := tracker.share.amounts.get(MEMORY)):
-                missing -= min(booked, _host_memory(tracker.process_tree())[0])
+                missing -= min(booked, memory.used_by(tracker.process_tree())[0])
         return max(0, missing // _HOST_GRANULARITY * _HOST_GRANULARITY)
 
     def _external_on_card(self, card: str, trackers: list[UsageTracker]) -> int:
@@ -163,13 +163,6 @@ class Monitor:
 
     def _read(self, card: str) -> Reading | None:
         return nvml.read(self._cards[card]) if card in self._cards else None
-
-
-def oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory, since it started."""
-    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
-        return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)
-    return 0
 
 
 def _usable(reading: Reading) -> int:
@@ -189,15 +182,3 @@ def _on_card(
     if any(map(processes.uses_cuda, process_tree)):
         return tracker.share.gpus[card] * reading.total // WHOLE if reading else tracker.context
     return 0
-
-
-def _host_memory(process_tree: list[int]) -> tuple[int, int]:
-    """Its proportional memory, and how much more than that the first process has resident."""
-    total = shared = 0
-    for pid in process_tree:
-        with contextlib.suppress(psutil.Error):
-            memory = psutil.Process(pid).memory_full_info()
-            total += memory.pss
-            if pid == process_tree[0]:
-                shared = memory.rss - memory.pss
-    return total, shared

@@ -1,7 +1,6 @@
 """This machine: everything is granted at once, and the agent runs in the driver's own loop."""
 
 import functools
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,7 +8,6 @@ from tuneyard.agent.agent import Agent
 from tuneyard.agent.gpu import nvml
 from tuneyard.agent.messages import ExternalMemory, ToAgent
 from tuneyard.agent.monitor import Machine
-from tuneyard.common.errors import TuneError
 from tuneyard.common.placement import to_units
 from tuneyard.core.resources import CPU, MEMORY, WHOLE, Grant, Share
 from tuneyard.engines.base import Engine, FromEngine
@@ -37,11 +35,6 @@ class LocalEngine(Engine):
         self._aside.append(share)
 
     def grants(self) -> list[Grant]:
-        if sys.platform != "linux":
-            raise TuneError(
-                f"tuneyard runs trials on Linux only, and this is {sys.platform}: it relies on "
-                "Linux to end every process of a trial. Use a container, a VM or WSL."
-            )
         amounts = {
             CPU: hardware.cpus() if self.cpus is None else self.cpus,
             MEMORY: hardware.memory() if self.memory is None else self.memory,

@@ -1,25 +1,26 @@
 """One driver at a time for each experiment."""
 
 import errno
-import fcntl
 import os
 import socket
-import struct
 import threading
 from pathlib import Path
 
 from tuneyard.common.errors import StorageError
 from tuneyard.common.notices import Notices
 from tuneyard.common.text import printable
+from tuneyard.system import files
 
-# POSIX locks work on NFS and are not inherited by forks, but they belong to the whole process:
-# a second driver in this one would be let in, and would drop the lock by closing its file.
+# POSIX locks work on NFS and are not inherited by forks, but they belong to the whole process.
+# A second driver in this process would get the lock too, and would release it by closing its
+# file. So the process also keeps its own record of the files that it has locked.
 _locked: set[tuple[int, Path]] = set()
 _guard = threading.Lock()
-_FLOCK = struct.Struct("hhqqi4x")
 
 
 class DriverLock:
+    """The right to write to an experiment's folder. Taking it fails if another driver has it."""
+
     def __init__(self, folder: Path) -> None:
         path = folder.resolve() / "driver.lock"
         self._key = (os.getpid(), path)
@@ -44,29 +45,20 @@ class DriverLock:
 
     def _lock(self, folder: Path) -> None:
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
+            if not files.try_lock(self._file.fileno()):
                 self._file.seek(0)
-                raise _in_use(folder, self._file.read(200).strip() or "another process") from None
+                raise _in_use(folder, self._file.read(200).strip() or "another process")
+        except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
             Notices().warn_once("lock", f"{folder} has no file locks. Start only one driver on it.")
 
 
 def is_held(folder: Path) -> bool:
+    """Whether a driver, in this process or another, is running the experiment."""
     path = folder.resolve() / "driver.lock"
     with _guard:
-        if (os.getpid(), path) in _locked:
-            return True
-        try:
-            with open(path, "rb") as file:
-                question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-                return bool(
-                    _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))[0] != fcntl.F_UNLCK
-                )
-        except OSError:
-            return False
+        return (os.getpid(), path) in _locked or files.is_locked(path)
 
 
 def _in_use(folder: Path, holder: str) -> StorageError:

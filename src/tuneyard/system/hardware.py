@@ -4,11 +4,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _MEGABYTE = 1 << 20
 
 
 def cpus(root: Path = Path("/")) -> float:
-    limits: list[float] = [len(os.sched_getaffinity(0))]
+    """The least that CPU affinity, cgroups and a Slurm allocation allow."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    limits: list[float] = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     for group in _cgroups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),
@@ -22,7 +26,8 @@ def cpus(root: Path = Path("/")) -> float:
 
 
 def memory(root: Path = Path("/")) -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    """The least that the machine, cgroups and a Slurm allocation allow, in bytes."""
+    limits = [psutil.virtual_memory().total]
     for group in _cgroups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     limits += [size * _MEGABYTE for size in _slurm("SLURM_MEM_PER_NODE")]
@@ -32,7 +37,7 @@ def memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's groups, of either version, with every group above: any may set a limit."""
+    """This process's cgroups, v1 or v2, and all their ancestors, since any may set a limit."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

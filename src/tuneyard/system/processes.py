@@ -1,29 +1,31 @@
-"""Keeping hold of every descendant, whatever it does to get away.
+"""Finding, inspecting and ending processes, including those that have daemonised.
 
-A subreaper inherits the orphans below it. Each trial is one, so while it lives its daemons stay
-its own. Its template is one too, so once the trial is dead they are the template's unknown
-children, and are killed.
+Linux gives an orphaned process to its nearest ancestor that is a "subreaper". Each trial is one,
+so its daemons stay in its process tree while it lives. Its template is one too, so when the trial
+exits they become children of the template, which kills them.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 from collections.abc import Container
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def adopt_orphans() -> None:
+    """Make this process a subreaper."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when the *thread* that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -51,7 +53,10 @@ def process_tree(pid: int) -> list[int]:
 
 
 def signal_tree(pid: int, number: int) -> None:
-    """Go round until no new process shows, since one may fork before it is stopped."""
+    """Signal a process and its descendants.
+
+    SIGSTOP is repeated until no new process appears, since one may fork just before it stops.
+    """
     done: set[int] = set()
     while new := [process for process in process_tree(pid) if process not in done]:
         for process in new:
@@ -72,8 +77,40 @@ def uses_cuda(pid: int) -> bool:
     return False
 
 
+def other_threads() -> list[str]:
+    """The names of this process's threads besides the main one, including those of C libraries."""
+    names = []
+    for task in os.listdir("/proc/self/task"):
+        if int(task) != os.getpid():
+            with contextlib.suppress(OSError):
+                names.append(Path(f"/proc/self/task/{task}/comm").read_text().strip())
+    return names
+
+
+def exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except ProcessLookupError:
+        return None
+
+
+def wait_for_signal(numbers: set[signal.Signals], timeout: float) -> int | None:
+    """Wait for one of these blocked signals, and return it unless the time ran out."""
+    received = signal.sigtimedwait(numbers, timeout)
+    return received.si_signo if received else None
+
+
+def flush_c_streams() -> None:
+    """Write out what C libraries have printed, which `os._exit` would lose."""
+    _libc().fflush(None)
+
+
 def kill_children(keep: Container[int] = ()) -> list[int]:
-    """Kill them, and return those that will now die. Their own children become ours next."""
+    """Kill this process's children, and return them. A subreaper then inherits their children."""
     killed = []
     for pid in children():
         if pid not in keep:
@@ -93,5 +130,12 @@ def reap() -> dict[int, int]:
 
 
 def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0):
+    if _libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    _ = library.fflush  # Look it up once here, and not again in every forked trial.
+    return library

@@ -3,27 +3,25 @@
 import os
 import socket
 import struct
-from array import array
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import msgpack
 
+from tuneyard.system import sockets
+
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("!I")
 _CHUNK = 1 << 16
-_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * 16)
-# Joined here, since an enum's `|` takes longer than the call that it is for.
-_WAITING = int(socket.MSG_CMSG_CLOEXEC)
-_NOT_WAITING = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
 
 
 class Channel(Generic[T]):
-    """Works on a blocking socket, or on one that is not, with `flush` to finish the sending.
+    """One end of a connection that carries length-prefixed msgspec messages.
 
-    A peer that has gone shows as `ended`, never as an exception.
+    On a non-blocking socket, `send` queues what does not fit and `flush` sends the rest later.
+    When the peer closes or dies, `ended` becomes true; no exception is raised.
     """
 
     def __init__(self, connection: socket.socket, decoder: "msgpack.Decoder[T]") -> None:
@@ -36,7 +34,7 @@ class Channel(Generic[T]):
         self._outgoing: deque[tuple[memoryview, Sequence[int]]] = deque()
 
     def send(self, *messages: Any, fds: Sequence[int] = ()) -> None:
-        """The descriptors become the channel's to close."""
+        """Send messages in one write. The channel closes `fds` once it has sent them."""
         bodies = map(msgpack.encode, messages)
         data = b"".join([_LENGTH.pack(len(body)) + body for body in bodies])
         self._outgoing.append((memoryview(data), fds))
@@ -50,7 +48,7 @@ class Channel(Generic[T]):
         while self._outgoing:
             data, fds = self._outgoing[0]
             try:
-                sent = self._transmit(data, fds)
+                sent = sockets.send(self.socket, data, fds)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -66,8 +64,7 @@ class Channel(Generic[T]):
         """Every message that has arrived. With `wait`, at least one, unless the peer has gone."""
         messages: list[T] = []
         while not self.ended:
-            blocking = wait and not messages
-            size = self._read(_WAITING if blocking else _NOT_WAITING)
+            size = self._read(wait and not messages)
             messages += self._parse()
             if size < _CHUNK and (messages or not wait):
                 break
@@ -81,20 +78,14 @@ class Channel(Generic[T]):
         self.fds.clear()
         self._outgoing.clear()
 
-    def _transmit(self, data: memoryview, fds: Sequence[int]) -> int:
-        extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
-        # The user's program may have given SIGPIPE its default back, which is death.
-        return self.socket.sendmsg([data], extra, socket.MSG_NOSIGNAL)
-
-    def _read(self, flags: int) -> int:
+    def _read(self, wait: bool) -> int:
         try:
-            data, extra, _, _ = self.socket.recvmsg(_CHUNK, _ROOM_FOR_FDS, flags)
+            data, fds = sockets.receive(self.socket, _CHUNK, wait)
         except BlockingIOError:
             return 0
         except ConnectionError:
-            data, extra = b"", []
-        for _, _, rights in extra:
-            self.fds.extend(memoryview(rights).cast("i"))
+            data, fds = b"", []
+        self.fds += fds
         self.ended = not data
         self._incoming += data
         return len(data)

@@ -4,18 +4,20 @@ All of them hold one self-signed certificate with its key, and trust nothing els
 """
 
 import functools
-import os
 from typing import TYPE_CHECKING
 
 from tuneyard.common.errors import TuneError
+from tuneyard.system import files
 
 if TYPE_CHECKING:
     import ssl
 
 secret: bytes | None = None
+"""The program's certificate and private key, in PEM form."""
 
 
 def own_secret() -> bytes:
+    """The program's certificate and key, which are generated on first use."""
     global secret
     secret = secret or _generate()
     return secret
@@ -30,12 +32,10 @@ def context(pem: bytes, server: bool) -> "ssl.SSLContext":
     made.check_hostname = False
     made.verify_mode = ssl.CERT_REQUIRED
     if server:
-        made.num_tickets = 0  # An idle connection must have nothing to read.
-    # OpenSSL reads keys from files only. This one is never on a disk.
-    with open(os.memfd_create("tuneyard"), "wb", buffering=0) as file:
-        file.write(pem)
-        made.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-        made.load_verify_locations(f"/proc/self/fd/{file.fileno()}")
+        made.num_tickets = 0  # A ticket would make an idle connection readable, like a closed one.
+    with files.in_memory(pem) as path:  # The ssl module loads keys from files only.
+        made.load_cert_chain(path)
+        made.load_verify_locations(path)
     return made
 
 

@@ -5,12 +5,9 @@ kernel one copy, but takes three times as long, since each of its small pages is
 and freed in turn.
 """
 
-import contextlib
 import io
-import mmap
 import os
 import pickle
-import select
 import socket
 import struct
 from dataclasses import dataclass, field
@@ -18,26 +15,28 @@ from typing import Any
 
 from tuneyard.common import pickling
 from tuneyard.common.errors import ServiceError
+from tuneyard.system import memory, sockets
 from tuneyard.transport import tls
 
 _HEADER = struct.Struct("!QI")
 _SIZE = struct.Struct("!Q")
 _CONNECT_TIMEOUT = 30.0
 _LARGE = 1 << 22
-_IN_FLIGHT = 1 << 21
-"""Enough that the sender and the receiver copy at the same time."""
-_CREDENTIALS = struct.Struct("3i")
+_SEND_BUFFER = 1 << 21
+"""Large enough that the sender and the receiver copy at the same time."""
 
 
 @dataclass
 class Pickled:
+    """A pickled value, with its large arrays kept apart so that they need not be copied."""
+
     pickled: bytes | bytearray
     buffers: list[memoryview] = field(default_factory=list)
-    """Its large arrays. Once packed, they are still the sender's own memory."""
+    """The large arrays. After `pack`, these still point into the original value."""
 
     def copy(self) -> "Pickled":
-        """One that can wait to be sent, since no later change to the value reaches it."""
-        copies = [_allocate(len(buffer)) for buffer in self.buffers]
+        """A copy that later changes to the value cannot affect, so that it can wait to be sent."""
+        copies = [memory.allocate(len(buffer)) for buffer in self.buffers]
         for copy, buffer in zip(copies, self.buffers, strict=True):
             copy[:] = buffer
         return Pickled(self.pickled, copies)
@@ -46,7 +45,7 @@ class Pickled:
         return pickle.loads(self.pickled, buffers=self.take_buffers())
 
     def take_buffers(self) -> list[memoryview]:
-        """So that a spent parcel, which a traceback may hold on to, keeps none of them alive."""
+        """Give up the arrays, so that a traceback which refers to this object cannot pin them."""
         buffers, self.buffers = self.buffers, []
         return buffers
 
@@ -61,9 +60,9 @@ def pack(value: Any, what: str) -> Pickled:
 
 def send(connection: socket.socket, message: Pickled) -> None:
     local = connection.family == socket.AF_UNIX
-    flags = socket.MSG_NOSIGNAL if local else 0  # TLS takes none.
+    flags = sockets.NO_SIGPIPE if local else 0  # A TLS socket takes no flags.
     if local and message.buffers:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _IN_FLIGHT)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     header = _HEADER.pack(len(message.pickled), len(message.buffers))
     connection.sendall(header + message.pickled, flags)
     for buffer in message.take_buffers():
@@ -77,7 +76,7 @@ def receive(connection: socket.socket) -> Pickled:
     message = Pickled(_read(connection, size))
     for _ in range(count):
         (size,) = _SIZE.unpack(_read(connection, _SIZE.size))
-        message.buffers.append(_allocate(size))
+        message.buffers.append(memory.allocate(size))
         _fill(connection, message.buffers[-1])
     return message
 
@@ -87,14 +86,7 @@ def secure(connection: socket.socket, server: bool) -> socket.socket:
     with connection:
         connection.settimeout(_CONNECT_TIMEOUT)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A call may take any time, but a node that has vanished must be noticed.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in (
-            (socket.TCP_KEEPIDLE, 10),
-            (socket.TCP_KEEPINTVL, 5),
-            (socket.TCP_KEEPCNT, 4),
-        ):
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        sockets.keep_alive(connection)  # Calls have no timeout, but a dead node must be noticed.
         secured = tls.context(tls.own_secret(), server).wrap_socket(connection, server_side=server)
     secured.settimeout(None)
     return secured
@@ -105,38 +97,22 @@ def connect_remotely(address: tuple[str, int]) -> socket.socket:
 
 
 def connect(name: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.connect(f"\0{name}")
-        if not is_same_user(connection):
-            raise ServiceError("That service is another user's.")
-    except BaseException:
+    """Connect to a listener on this machine, which must belong to the same user."""
+    connection = sockets.connect_locally(name)
+    if not is_same_user(connection):
         connection.close()
-        raise
+        raise ServiceError("That service is another user's.")
     return connection
 
 
 def has_ended(connection: socket.socket) -> bool:
-    """For a connection on which no reply is due."""
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return bool(poll.poll(0))
+    """Whether the peer has closed a connection on which no reply is due."""
+    return sockets.is_readable(connection)
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """Pickles run code, so both ends check this before they read one."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
-
-
-def _allocate(size: int) -> memoryview:
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:  # Which would be taken for a lost connection.
-        raise MemoryError(f"There is no room for an array of {size:,} bytes.") from error
-    with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    """Unpickling runs code, so both ends check this before they read from a local socket."""
+    return sockets.peer_ids(connection)[1] == os.geteuid()
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:

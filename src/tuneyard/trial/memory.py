@@ -8,6 +8,7 @@ from typing import Any
 
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import GPU, MEMORY
+from tuneyard.system.memory import peak_resident
 from tuneyard.trial.messages import Usage
 
 _GPU_EXHAUSTED = re.compile(
@@ -18,8 +19,7 @@ _GPU_EXHAUSTED = re.compile(
 
 
 def usage() -> Usage:
-    with open("/proc/self/status", "rb") as status:
-        peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
+    peak = peak_resident()
     if (cuda := _running_cuda()) is None:
         return Usage(peak)
     return Usage(peak, cuda.max_memory_reserved(0), cuda.memory_reserved(0))

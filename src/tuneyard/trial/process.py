@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import gc
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tuneyard.core.lifecycle import Outcome
+from tuneyard.system import processes
 from tuneyard.transport.channel import Channel
 from tuneyard.trial import messages, runner
 from tuneyard.trial.libraries import ImportWatch
@@ -24,7 +24,6 @@ from tuneyard.trial.program import Program, log_paths
 from tuneyard.trial.session import Dismissed, Session, ignore_sigterm
 
 _FILE = io.IOBase.__base__
-_flush_c_streams = ctypes.CDLL(None).fflush
 
 
 def main(connection: socket.socket, program: Program, imports: ImportWatch) -> NoReturn:
@@ -104,4 +103,4 @@ def _run_exit_handlers() -> None:
     for file in sorted(files, key=lambda file: type(file).__module__ == "_io"):
         with contextlib.suppress(Exception):
             file.close()
-    _flush_c_streams(None)
+    processes.flush_c_streams()

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tuneyard.system import sockets
 from tuneyard.transport import wire
 from tuneyard.trial import runner
 from tuneyard.trial.messages import Address, AsService, ServiceReady, TrialWarning
@@ -42,10 +43,7 @@ class ServiceSession(Session):
         if self._saves and self._store.exists():
             read_checkpoint(self._instance, self._store)
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{role.socket}")
-        listener.listen(socket.SOMAXCONN)
-        listeners, remote = [listener], None
+        listeners, remote = [sockets.listen_locally(role.socket)], None
         if self.program.secret:
             listeners.append(socket.create_server((self.assignment.host, 0)))
             remote = listeners[-1].getsockname()

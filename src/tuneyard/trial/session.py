@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import select
 import shutil
 import signal
 import threading
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 from tuneyard.common.nested import Metrics
 from tuneyard.common.plain import LimitError, plain
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
+from tuneyard.system import files, sockets
 from tuneyard.transport.channel import Channel
 from tuneyard.trial import memory
 from tuneyard.trial.libraries import ImportWatch
@@ -86,7 +86,7 @@ class Session:
         self.tracker = ProgressTracker(assignment.trial_id, assignment.progress, assignment.host)
         self._set_share(assignment.share)
         # Python writes the number of each handled signal here, whoever's the handler is.
-        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._signals, writer = files.nonblocking_pipe()
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._terminated = False
 
@@ -126,9 +126,7 @@ class Session:
         return message
 
     def has_message_within(self, seconds: float) -> bool:
-        return bool(
-            self.worker_messages or select.select([self._channel.socket], [], [], seconds)[0]
-        )
+        return bool(self.worker_messages) or sockets.is_readable(self._channel.socket, seconds)
 
     def exit_if_asked(self) -> None:
         """Leave, if that has been asked."""

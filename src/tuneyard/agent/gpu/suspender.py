@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuneyard.agent.gpu.cuda_checkpoint import REFUSED
+from tuneyard.system import processes
 
 _BOOT = (
     "import sys; sys.path[:] = {path!r}; from tuneyard.agent.gpu import cuda_checkpoint; "
@@ -55,7 +56,7 @@ class Suspender:
     def move(self, action: str, card: str, pid: int, on_done: Callback) -> None:
         def moved(verdict: Verdict) -> None:
             # What this experiment's trials do with the card is not supported. Risk no other.
-            if not verdict.worked and os.path.exists(f"/proc/{pid}"):
+            if not verdict.worked and processes.exists(pid):
                 self._support[card] = verdict
             on_done(verdict)
 

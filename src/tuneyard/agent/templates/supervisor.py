@@ -32,8 +32,7 @@ def main() -> None:
 
     # Polled, since a parent-death signal would also come when the agent's thread ends.
     while os.getppid() == agent and template_pid not in processes.reap():
-        received = signal.sigtimedwait(wakers, _PATIENCE)
-        if received and received.si_signo == signal.SIGHUP:
+        if processes.wait_for_signal(wakers, _PATIENCE) == signal.SIGHUP:
             break
     while killed := processes.kill_children():
         for pid in killed:

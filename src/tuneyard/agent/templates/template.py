@@ -10,7 +10,6 @@ import socket
 import sys
 import traceback
 import weakref
-from pathlib import Path
 from typing import NoReturn
 
 from tuneyard.agent.templates.messages import (
@@ -24,7 +23,7 @@ from tuneyard.agent.templates.messages import (
     UnsafeImport,
     to_template,
 )
-from tuneyard.system import processes
+from tuneyard.system import files, processes
 from tuneyard.transport.channel import Channel
 from tuneyard.trial import process
 from tuneyard.trial.libraries import ImportWatch, library_folders
@@ -52,7 +51,7 @@ class Template:
         self._attempts: dict[int, AttemptId] = {}
         self._dead: list[Reaped] = []
         self._unsafe_to_fork = False
-        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wake, self._waker = files.nonblocking_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         processes.adopt_orphans()
@@ -152,17 +151,9 @@ class Template:
 
 def _threads() -> list[str]:
     """The names of the other threads of this process, none of which a fork would inherit."""
-    names = []
-    for task in os.listdir("/proc/self/task"):
-        if int(task) != os.getpid():
-            with contextlib.suppress(OSError):
-                names.append(Path(f"/proc/self/task/{task}/comm").read_text().strip())
-    return [name for name in names if name not in _FORK_SAFE_THREADS]
+    return [name for name in processes.other_threads() if name not in _FORK_SAFE_THREADS]
 
 
 def _in_our_session(pid: int) -> bool:
     """Tells a child that an import started from one that a dead trial left."""
-    try:
-        return os.getsid(pid) == os.getsid(0)
-    except ProcessLookupError:
-        return False
+    return processes.session_of(pid) == os.getsid(0)

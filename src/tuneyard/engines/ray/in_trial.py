@@ -20,6 +20,7 @@ from typing import Any
 from tuneyard.common import pickling
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import CPU
+from tuneyard.system import sockets
 from tuneyard.transport import wire
 from tuneyard.trial.messages import StopWorkers, TrialWarning, WorkersRequest
 from tuneyard.trial.resources import as_resource_spec
@@ -45,9 +46,10 @@ def teach_pickling() -> None:
         pickling.REDUCERS[kind] = lambda value: (_load, (ray.cloudpickle.dumps(value),))
 
 
+@functools.cache
 def report_socket() -> str:
-    """Where Train's controller, which runs on the trial's node, sends it results."""
-    return _listener().getsockname()[1:].decode()  # type: ignore[no-any-return]
+    """The name of the socket on which Ray Train's controller sends results to this trial."""
+    return f"tuneyard-{os.urandom(16).hex()}"
 
 
 def _load(pickled: bytes) -> Any:
@@ -188,9 +190,7 @@ def _wrap_fit(module: Any) -> None:
 
 @functools.cache
 def _listener() -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0tuneyard-{os.urandom(16).hex()}")
-    listener.listen()
+    listener = sockets.listen_locally(report_socket())
     listener.settimeout(0.05)
     return listener
 
@@ -205,12 +205,13 @@ def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
         except BaseException as error:
             outcome.put((None, error))
 
+    listener = _listener()
     threading.Thread(target=run, daemon=True).start()
     while outcome.empty():
         session.exit_if_asked()
         with (
             contextlib.suppress(TimeoutError, ConnectionError),
-            _listener().accept()[0] as connection,
+            listener.accept()[0] as connection,
         ):
             if wire.is_same_user(connection):
                 session.report(wire.receive(connection).unpack())

@@ -1,0 +1,45 @@
+"""File locks, pipes and files in memory."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOCKED = (errno.EACCES, errno.EAGAIN)
+
+
+def try_lock(fd: int) -> bool:
+    """Take a POSIX lock on a whole file, unless another process has it."""
+    os.lseek(fd, 0, os.SEEK_SET)
+    try:
+        os.lockf(fd, os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in _LOCKED:
+            return False
+        raise
+    return True
+
+
+def is_locked(path: Path) -> bool:
+    """Whether another process has a lock on a file. This releases any that this process has."""
+    if not hasattr(os, "lockf"):  # Windows, where experiments can only be read.
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in _LOCKED
+    return False
+
+
+def nonblocking_pipe() -> tuple[int, int]:
+    return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+@contextlib.contextmanager
+def in_memory(content: bytes) -> Iterator[str]:
+    """The path of a file that has this content and is never written to a disk."""
+    with open(os.memfd_create("tuneyard"), "wb", buffering=0) as file:
+        file.write(content)
+        yield f"/proc/self/fd/{file.fileno()}"
