@@ -13,6 +13,7 @@ from tuneyard.engines.base import Engine
 from tuneyard.engines.local import LocalEngine
 from tuneyard.engines.slurm import settings as slurm
 from tuneyard.engines.slurm.settings import Slurm
+from tuneyard.system import requirements
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def init(
 
 
 def make_engine() -> Engine:
+    requirements.check()
     ray = sys.modules.get("ray")
     started_ray = hasattr(ray, "ObjectRef") and ray is not None and ray.is_initialized()
     engine = (
