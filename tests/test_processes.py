@@ -11,14 +11,18 @@ import threading
 import time
 from pathlib import Path
 
+import fake_gpu
 import numpy as np
 import psutil
 import pytest
+from msgspec.structs import replace
 from support import history, marked_processes, note, notes, wait_until
 
 import tuneyard
 from tuneyard import tune
 from tuneyard.agent import logs
+from tuneyard.agent.agent import Agent
+from tuneyard.agent.messages import ToProcess
 
 
 def test_trials_share_no_state_and_no_random_numbers(sweep):
@@ -320,3 +324,106 @@ def test_no_loader_worker_survives_the_driver(script, tmp_path, how):
         os.killpg(driver.pid, how)
         driver.communicate()
     wait_until(lambda: not marked_processes(tmp_path), timeout=5)
+
+
+BLOCKING_IMPORT = """
+    import ctypes, os, pathlib
+    if {condition}:
+        pathlib.Path({flag!r}).touch()
+        ctypes.PyDLL(None).sleep(1000)  # It holds the GIL, so no handler or thread can run.
+"""
+IN_TEMPLATE = "os.getsid(0) == os.getppid()"
+
+
+class StopOnceExists(tune.Stopper):
+    def __init__(self, *flags):
+        self.flags = flags
+
+    def stop_all(self):
+        return all(flag.exists() for flag in self.flags)
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    """Shortens every grace period that the driver gives to a process which is to exit."""
+    handle = Agent.handle
+
+    def handle_impatiently(agent, message):
+        if isinstance(message, ToProcess) and message.kill_after:
+            message = replace(message, kill_after=0.2)
+        handle(agent, message)
+
+    monkeypatch.setattr(Agent, "handle", handle_impatiently)
+
+
+@pytest.mark.parametrize("importer", ["trial", "worker", "service"])
+def test_a_process_in_a_slow_import_can_be_stopped(sweep, library, tmp_path, short_grace, importer):
+    flag = tmp_path / "importing"
+    library("probe", BLOCKING_IMPORT.format(condition=True, flag=str(flag)))
+
+    class Importer:
+        def __init__(self, config=None):
+            import probe  # noqa: F401
+
+    def train(config):
+        if importer == "worker":
+            tuneyard.run_workers(Importer)
+        elif importer == "service":
+            tuneyard.service(Importer, "slow")
+        Importer()
+
+    assert sweep(train, stop=StopOnceExists(flag)).num_terminated == 1
+
+
+@pytest.mark.parametrize("next_process", ["worker", "service"])
+@pytest.mark.parametrize("exits_by_itself", [False, True])
+def test_trials_end_with_their_children_while_their_template_is_in_a_slow_import(
+    sweep, library, tmp_path, short_grace, next_process, exits_by_itself
+):
+    flag = tmp_path / "importing"
+    library("probe", BLOCKING_IMPORT.format(condition=IN_TEMPLATE, flag=str(flag)))
+
+    def train(config):
+        import probe  # noqa: F401
+
+        def exit_once_importing():
+            wait_until(flag.exists)
+            os._exit(0)
+
+        daemon = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+        tune.report({"daemon": daemon.pid})
+        if exits_by_itself:
+            threading.Thread(target=exit_once_importing).start()
+        # Before it forks this process, the template imports what the trial has imported.
+        if next_process == "worker":
+            tuneyard.run_workers(print)
+        tuneyard.service(dict, "table")
+
+    class Check(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            running.append(fake_gpu.is_alive(trial.last_result["daemon"]))
+
+    running = []
+    assert sweep(train, stop=StopOnceExists(flag), callbacks=[Check()]).num_terminated == 1
+    assert running == [False]
+
+
+@pytest.mark.parametrize("victims", ["supervisor", "its process group", "supervisor and template"])
+def test_no_descendant_outlives_a_killed_supervisor(sweep, tmp_path, victims):
+    def train(config):
+        template = psutil.Process().parent()
+        supervisor = template.parent()
+        environment = None if "template" in victims else {}
+        for detached in (False, True):
+            child = subprocess.Popen(["sleep", "100"], start_new_session=detached, env=environment)
+            note(tmp_path / "children", child.pid)
+        if victims == "its process group":
+            os.killpg(supervisor.pid, signal.SIGKILL)
+        else:
+            supervisor.kill()
+        if "template" in victims:
+            template.kill()
+        time.sleep(1000)
+
+    assert sweep(train).num_errors == 1
+    assert [fake_gpu.is_alive(pid) for (pid,) in notes(tmp_path / "children")] == [False, False]

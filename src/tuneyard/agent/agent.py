@@ -15,7 +15,7 @@ from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.templates.manager import Templates
-from tuneyard.agent.templates.messages import AttemptId, Fork
+from tuneyard.agent.templates.messages import AttemptId
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.system import processes
@@ -119,7 +119,7 @@ class Agent:
             host=self._machine.host,
         )
         self._selector.send(attempt.channel, assignment)
-        self._templates.fork(Fork(attempt.id), launch.share, theirs)
+        self._templates.fork(attempt.id, launch.share, theirs)
 
     def _with_caps(self, attempt: Attempt, message: SetShare) -> SetShare:
         return replace(
@@ -151,7 +151,7 @@ class Agent:
                     self._templates.learn(message)
                 case Ended():
                     attempt.ended = message
-                    attempt.deadline = time.monotonic() + EXIT_GRACE
+                    attempt.deadline = min(attempt.deadline, time.monotonic() + EXIT_GRACE)
                     if message.outcome is Outcome.RETURNED:
                         self._outbox.append(messages.Returned(*attempt.id))
                 case _:
@@ -223,10 +223,9 @@ class Agent:
     def _run_periodic_checks(self, now: float) -> None:
         while self._delayed and self._delayed[0][0] <= now:
             self._outbox.append(self._delayed.popleft()[1])
+        self._templates.check_supervisors()
+        self._templates.kill({each.id for each in self._attempts.values() if now >= each.deadline})
         for attempt in self._attempts.values():
-            if now >= attempt.deadline:
-                self._templates.kill(attempt.id)
-                attempt.deadline = now + 1
             for log in attempt.logs:
                 logs.rotate(log)
         if now >= self._next_measuring:

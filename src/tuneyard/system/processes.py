@@ -10,7 +10,8 @@ import ctypes
 import functools
 import os
 import signal
-from collections.abc import Container
+import time
+from collections.abc import Collection, Container, Iterable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -87,8 +88,14 @@ def other_threads() -> list[str]:
     return names
 
 
-def exists(pid: int) -> bool:
-    return os.path.exists(f"/proc/{pid}")
+def is_running(pid: int) -> bool:
+    """False once all of its threads have exited, even if its parent has yet to reap it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    state, thread_count = fields[0], int(fields[17])
+    return state not in b"ZX" or thread_count > 1
 
 
 def session_of(pid: int) -> int | None:
@@ -118,6 +125,44 @@ def kill_children(keep: Container[int] = ()) -> list[int]:
                 os.kill(pid, signal.SIGKILL)
                 killed.append(pid)
     return killed
+
+
+def kill_descendants() -> None:
+    """Kill everything below this process, which is a subreaper, and wait until it has exited."""
+    while killed := kill_children():
+        for pid in killed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def kill(pids: Iterable[int]) -> list[int]:
+    """Send SIGKILL to those that are still running, and return them."""
+    killed = []
+    for pid in filter(is_running, pids):
+        with contextlib.suppress(PermissionError, ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+    return killed
+
+
+def kill_trees(roots: Collection[int]) -> list[int]:
+    """Kill these processes and their descendants, wait until they have exited, and return them."""
+    for root in roots:
+        signal_tree(root, signal.SIGSTOP)  # A stopped process cannot fork, or orphan its children.
+    killed = kill({pid for root in roots for pid in process_tree(root)})
+    while any(map(is_running, killed)):
+        time.sleep(0.005)
+    return killed
+
+
+def with_variable(name: str, value: str) -> list[int]:
+    """The processes that were started with this environment variable."""
+    entry, found = f"{name}={value}".encode(), []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                found.append(int(pid))
+    return found
 
 
 def reap() -> dict[int, int]:

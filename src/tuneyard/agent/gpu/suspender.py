@@ -56,7 +56,7 @@ class Suspender:
     def move(self, action: str, card: str, pid: int, on_done: Callback) -> None:
         def moved(verdict: Verdict) -> None:
             # What this experiment's trials do with the card is not supported. Risk no other.
-            if not verdict.worked and processes.exists(pid):
+            if not verdict.worked and processes.is_running(pid):
                 self._support[card] = verdict
             on_done(verdict)
 

@@ -1,62 +1,42 @@
-"""An agent's templates: starting them, teaching them, and replacing those that go bad."""
+"""An agent's templates: which one forks an attempt, what they preload, and replacing them."""
 
 import functools
 import os
 import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Set
 
 from tuneyard.agent import logs
 from tuneyard.agent.environment import for_share
+from tuneyard.agent.templates.handle import TemplateHandle
 from tuneyard.agent.templates.messages import (
     AttemptId,
+    Declined,
     Fork,
     Forked,
-    FromTemplate,
-    Kill,
     Preload,
     Reaped,
     SetProgram,
     UnsafeImport,
-    from_template,
 )
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import Share
-from tuneyard.transport.channel import Channel
+from tuneyard.system import sockets
 from tuneyard.transport.selector import ChannelSelector
 from tuneyard.trial.messages import Imported
 from tuneyard.trial.program import Program
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from tuneyard.agent.templates import supervisor; supervisor.main()"
-)
 _MAX_IDLE = 4
 _MAX_UNSAFE_IMPORTS = 3
-
-
-@dataclass(eq=False)
-class _Template:
-    environment: dict[str, str]
-    supervisor: subprocess.Popen[bytes]
-    channel: Channel[FromTemplate]
-    preloaded_count: int = 0
-    """How far down the list of libraries it has been told to import."""
-    has_libraries: bool = False
-    retired: bool = False
-    pending: dict[AttemptId, tuple[Fork, socket.socket]] = field(default_factory=dict)
-    forked: set[AttemptId] = field(default_factory=set)
-
-    @property
-    def idle(self) -> bool:
-        return not (self.pending or self.forked)
+"""Each one costs a new template, so after this many the trials import their own libraries."""
 
 
 class Templates:
-    """`on_gone` gets each attempt's exit code, or None if it went down with its template."""
+    """Starts and ends the attempts' processes, with one template for each environment in use.
+
+    `on_forked` gets an attempt's pid. `on_exited` gets its exit code once all of its processes
+    have exited, or None if it died with its template.
+    """
 
     def __init__(
         self,
@@ -80,117 +60,123 @@ class Templates:
         self._libraries = dict.fromkeys(program.libraries)
         self._never_preload: set[str] = set()
         self._unsafe_imports = 0
-        self._templates: list[_Template] = []
+        self._templates: list[TemplateHandle] = []
 
     def learn(self, imported: Imported) -> None:
+        """Note what a trial has imported, to preload it for later trials."""
         self._libraries.update(dict.fromkeys(imported.modules))
         self._never_preload.update(imported.unsafe)
 
-    def fork(self, order: Fork, share: Share, connection: socket.socket) -> None:
-        self._fork(order, for_share(share, self._environment), connection)
+    def fork(self, attempt: AttemptId, share: Share, connection: socket.socket) -> None:
+        self._fork(attempt, self._environment | for_share(share, self._environment), connection)
 
-    def _fork(self, order: Fork, environment: dict[str, str], connection: socket.socket) -> None:
-        template = self._template_for(environment)
-        # Taught only now, so that no time goes on imports that no trial is left to gain from.
-        if self._preload and template.preloaded_count < len(self._libraries):
-            modules = list(self._libraries)[template.preloaded_count :]
-            modules = [
-                name for name in modules if name.partition(".")[0] not in self._never_preload
-            ]
-            self._selector.send(template.channel, Preload(modules))
-            template.preloaded_count, template.has_libraries = len(self._libraries), True
-        template.pending[order.attempt] = (order, connection)
-        self._selector.send(template.channel, order, fds=[os.dup(connection.fileno())])
+    def kill(self, attempts: Set[AttemptId]) -> None:
+        """Kill these attempts. Call this again until `on_exited` has been called for each.
 
-    def kill(self, attempt: AttemptId) -> None:
-        for template in self._templates:
-            if attempt in template.forked or attempt in template.pending:
-                self._selector.send(template.channel, Kill(attempt))
+        It needs no help from the templates, because one may be in an import for minutes.
+        """
+        for template in list(self._templates):
+            if not attempts.isdisjoint([*template.pending, *template.pids]):
+                self._kill(template, attempts)
+
+    def check_supervisors(self) -> None:
+        """End each template whose supervisor was killed, since nothing would clean up after it."""
+        for template in list(self._templates):
+            if template.has_lost_supervisor():
+                template.wait()  # Its channel closes then, and `_receive` does the rest.
 
     def close(self) -> None:
-        """Kill every attempt, and return when nothing of them is left."""
+        """Kill every attempt, and return when none of their processes is left."""
         for template in self._templates:
-            template.supervisor.send_signal(signal.SIGHUP)
+            template.stop()
         while self._templates:
             template = self._templates.pop()
             self._selector.remove(template.channel)
-            template.supervisor.wait()
-            for _, connection in template.pending.values():
+            template.wait()
+            for connection in template.pending.values():
                 connection.close()
 
-    def _template_for(self, environment: dict[str, str]) -> _Template:
+    def _fork(
+        self, attempt: AttemptId, environment: dict[str, str], connection: socket.socket
+    ) -> None:
+        template = self._template_for(environment)
+        # Preloading waits until a trial needs it, so that no time is spent after the last trial.
+        if self._preload and template.preloaded_count < len(self._libraries):
+            new = list(self._libraries)[template.preloaded_count :]
+            modules = [name for name in new if name.partition(".")[0] not in self._never_preload]
+            self._selector.send(template.channel, Preload(modules))
+            template.preloaded_count = len(self._libraries)
+        template.pending[attempt] = connection
+        self._selector.send(template.channel, Fork(attempt), fds=[os.dup(connection.fileno())])
+
+    def _kill(self, template: TemplateHandle, attempts: Set[AttemptId]) -> None:
+        for attempt in template.pending.keys() & attempts:
+            # If it is forked after all, it finds no assignment and exits.
+            sockets.discard_received(template.pending[attempt])
+        detached = template.detached_children()
+        self._receive(template)
+        ended = template.pending.keys() & attempts
+        if (forked := template.pids.keys() & attempts) and template.kill(forked, detached):
+            ended |= forked
+        for attempt in ended:
+            self._exited(template, attempt, -signal.SIGKILL)
+
+    def _template_for(self, environment: dict[str, str]) -> TemplateHandle:
         usable = [template for template in self._templates if not template.retired]
         for template in usable:
             if template.environment == environment:
                 return template
         for template in [template for template in usable if template.idle][:-_MAX_IDLE]:
-            self._retire(template)
-        return self._start(environment)
-
-    def _start(self, environment: dict[str, str]) -> _Template:
-        ours, theirs = socket.socketpair()
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        arguments = [str(theirs.fileno()), str(os.getpid()), *self._program.path]
-        with theirs, open(self._log, "ab") as log:
-            supervisor = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, *arguments],
-                cwd=self._program.launch_folder,
-                env=self._environment | environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                # Out of the terminal's reach, so that Ctrl-C goes to the driver alone.
-                start_new_session=True,
-            )
-        template = _Template(environment, supervisor, Channel(ours, from_template))
+            template.retired = True
+            template.stop()
+        template = TemplateHandle(self._program, environment, self._log)
         self._templates.append(template)
         self._selector.add(template.channel, functools.partial(self._receive, template))
         self._selector.send(template.channel, SetProgram(self._program))
         return template
 
-    def _receive(self, template: _Template) -> None:
+    def _receive(self, template: TemplateHandle) -> None:
+        # A message about an attempt that is not listed is late: `_kill` has already ended it.
         for message in template.channel.receive():
             match message:
-                case Forked(attempt, pid):
-                    template.pending.pop(attempt)[1].close()
-                    template.forked.add(attempt)
+                case Forked(attempt, pid) if attempt in template.pending:
+                    template.pending.pop(attempt).close()
+                    template.pids[attempt] = pid
                     self._on_forked(attempt, pid)
-                case Reaped(attempt, code):
+                case Declined(attempt) if attempt in template.pending:
+                    self._fork(attempt, template.environment, template.pending.pop(attempt))
+                case Reaped(attempt, code) if (
+                    attempt in template.pids or attempt in template.pending
+                ):
                     self._exited(template, attempt, code)
                 case UnsafeImport(module):
                     self._never_preload.add(module.partition(".")[0])
                     self._unsafe_imports += 1
                     self._preload &= self._unsafe_imports <= _MAX_UNSAFE_IMPORTS
-                    self._retire(template)
+                    template.retired = True
         if template.channel.ended:
             self._clean_up_after(template)
         elif template.retired and template.idle:
-            template.supervisor.send_signal(signal.SIGHUP)
+            template.stop()
 
-    def _exited(self, template: _Template, attempt: AttemptId, code: int | None) -> None:
-        template.forked.remove(attempt)
+    def _exited(self, template: TemplateHandle, attempt: AttemptId, code: int | None) -> None:
+        template.pids.pop(attempt, None)
+        if connection := template.pending.pop(attempt, None):
+            connection.close()
         self._on_exited(attempt, code)
 
-    def _retire(self, template: _Template) -> None:
-        """Give it no more work. What it had not yet forked goes to a new one."""
-        template.retired = True
-        pending, template.pending = template.pending, {}
-        for order, connection in pending.values():
-            self._fork(order, template.environment, connection)
-        if template.idle:
-            template.supervisor.send_signal(signal.SIGHUP)
-
-    def _clean_up_after(self, template: _Template) -> None:
+    def _clean_up_after(self, template: TemplateHandle) -> None:
+        """A template has ended. Its attempts ended with it, and the pending ones need another."""
         self._selector.remove(template.channel)
-        template.supervisor.wait()
-        if template.pending and not template.has_libraries and not template.forked:
+        template.wait()
+        if template.pending and not (template.preloaded_count or template.pids):
             output = logs.tail(self._log, 2000).decode(errors="replace")
             raise TuneError(f"Cannot start a process for trials. {self._log} ends:\n{output}")
         self._templates.remove(template)
         if template.pending:
-            # It most likely died of an import. In a trial, that will fail just the trial.
+            # An import is the likely cause. Made in a trial, it will fail only that trial.
             self._preload = False
-        for attempt in list(template.forked):
+        for attempt in list(template.pids):
             self._exited(template, attempt, None)
-        self._retire(template)
+        for attempt in list(template.pending):
+            self._fork(attempt, template.environment, template.pending.pop(attempt))

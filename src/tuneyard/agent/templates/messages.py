@@ -1,4 +1,4 @@
-"""What an agent and a template say to each other."""
+"""The messages between an agent and a template."""
 
 from msgspec import msgpack
 
@@ -6,47 +6,58 @@ from tuneyard.trial.messages import Message
 from tuneyard.trial.program import Program
 
 AttemptId = tuple[int, int]
-"""A trial's number and the attempt's."""
+"""A trial's number and the attempt's number."""
 
 
 class SetProgram(Message, frozen=True):
+    """The first message to a template: the program whose trials it will fork."""
+
     program: Program
 
 
 class Preload(Message, frozen=True):
+    """Import these modules, so that later trials find them loaded."""
+
     modules: list[str]
 
 
 class Fork(Message, frozen=True):
-    """Comes with the trial's end of its socket."""
+    """Start a process for an attempt. Its end of the socket to the agent comes with the message."""
 
-    attempt: AttemptId
-
-
-class Kill(Message, frozen=True):
     attempt: AttemptId
 
 
 class Forked(Message, frozen=True):
+    """Sent by the new process itself, before it leaves the template's session or reads its socket.
+
+    So the agent has heard of every attempt that has done either.
+    """
+
     attempt: AttemptId
     pid: int
 
 
+class Declined(Message, frozen=True):
+    """The template cannot fork safely any more, so this attempt needs another template."""
+
+    attempt: AttemptId
+
+
 class Reaped(Message, frozen=True):
-    """The attempt's process and all of its descendants are gone."""
+    """The attempt's process and all of its descendants have exited."""
 
     attempt: AttemptId
     code: int
 
 
 class UnsafeImport(Message, frozen=True):
-    """An import left threads, processes or CUDA behind. This template forks no more."""
+    """Importing this module left state that forks must not share, such as a thread or CUDA."""
 
     module: str
 
 
-ToTemplate = SetProgram | Preload | Fork | Kill
-FromTemplate = Forked | Reaped | UnsafeImport
+ToTemplate = SetProgram | Preload | Fork
+FromTemplate = Forked | Declined | Reaped | UnsafeImport
 
 to_template: "msgpack.Decoder[ToTemplate]" = msgpack.Decoder(ToTemplate)
 from_template: "msgpack.Decoder[FromTemplate]" = msgpack.Decoder(FromTemplate)

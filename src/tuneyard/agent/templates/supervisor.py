@@ -1,42 +1,41 @@
-"""The parent of a template. It runs no one's code, so it is always free to clean up.
+"""The parent of a template, which kills every process below it when the template or agent ends.
 
-When the agent or the template is gone, however that came about, it kills all that is below it.
+It runs no code of the user's or of a library's, so nothing can keep it from cleaning up.
 """
 
-import contextlib
 import os
 import signal
 import sys
 
-from tuneyard.system import processes
+from tuneyard.system import processes, sockets
 
-_PATIENCE = 0.1
+_POLL_INTERVAL = 0.1
 
 
 def main() -> None:
     control, agent = map(int, sys.argv[1:3])
     processes.adopt_orphans()
-    # A batch system sends TERM to every process of a job. It is the driver's to act on.
+    # A batch system sends SIGTERM to every process of a job. Only the driver should act on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    wakers = {signal.SIGCHLD, signal.SIGHUP}
-    signal.pthread_sigmask(signal.SIG_SETMASK, wakers)
+    awaited = {signal.SIGCHLD, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_SETMASK, awaited)
     template_pid = os.fork()
     if template_pid == 0:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        processes.die_with_parent()
+        # If the supervisor is killed, the template lives on, so that the trials' processes stay
+        # in one tree for the agent to find. Its own group spares it a kill of the supervisor's.
+        os.setpgid(0, 0)
         from tuneyard.agent.templates import template
 
         template.main(control)
 
-    # Polled, since a parent-death signal would also come when the agent's thread ends.
+    # The agent is polled, because a parent-death signal would come when its *thread* ends.
     while os.getppid() == agent and template_pid not in processes.reap():
-        if processes.wait_for_signal(wakers, _PATIENCE) == signal.SIGHUP:
+        asked_to_stop = processes.wait_for_signal(awaited, _POLL_INTERVAL) == signal.SIGHUP
+        if asked_to_stop or sockets.is_closed_by_peer(control):
             break
-    while killed := processes.kill_children():
-        for pid in killed:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, 0)
-    # Only now does the agent see the control socket close, and so it knows that all are gone.
+    processes.kill_descendants()
+    # The control socket closes only now, which tells the agent that no process is left.
     os._exit(0)

@@ -1,4 +1,4 @@
-"""A process that imports libraries, runs nothing, and forks one child for each attempt."""
+"""A template: a process that imports libraries once, and forks a child for each attempt."""
 
 import contextlib
 import gc
@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from tuneyard.agent.templates.messages import (
     AttemptId,
+    Declined,
     Fork,
     Forked,
-    Kill,
     Preload,
     Reaped,
     SetProgram,
@@ -35,6 +35,7 @@ _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 def main(control: int) -> NoReturn:
     try:
         Template(socket.socket(fileno=control)).serve()
+        processes.kill_descendants()  # The supervisor may have been killed along with the agent.
     except BaseException:
         traceback.print_exc()
     finally:
@@ -42,6 +43,8 @@ def main(control: int) -> NoReturn:
 
 
 class Template:
+    """Carries out the agent's orders to import and to fork, and reports each attempt's exit."""
+
     _program: Program
     _imports: ImportWatch
 
@@ -49,29 +52,27 @@ class Template:
         control.set_inheritable(False)
         self._channel = Channel(control, to_template)
         self._attempts: dict[int, AttemptId] = {}
-        self._dead: list[Reaped] = []
+        self._unreported_exits: list[Reaped] = []
         self._unsafe_to_fork = False
-        self._wake, self._waker = files.nonblocking_pipe()
+        self._signal_reader, self._signal_writer = files.nonblocking_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
         processes.adopt_orphans()
-        # A trial that is killed should leave in its log all that it printed.
+        # Trials inherit this. If one is killed, its log still has every line that it printed.
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
     def serve(self) -> None:
         poll = select.poll()
         poll.register(self._channel.socket, select.POLLIN)
-        poll.register(self._wake, select.POLLIN)
+        poll.register(self._signal_reader, select.POLLIN)
         while not self._channel.ended:
-            if self._wake in dict(poll.poll()):
-                os.read(self._wake, 4096)
+            if self._signal_reader in dict(poll.poll()):
+                os.read(self._signal_reader, 4096)
                 self._reap()
             for message in self._channel.receive():
                 match message:
                     case Fork():
-                        self._fork(message, self._channel.fds.popleft())
-                    case Kill():
-                        self._kill(message.attempt)
+                        self._fork(message.attempt, self._channel.fds.popleft())
                     case Preload():
                         self._preload(message.modules)
                     case SetProgram():
@@ -83,7 +84,7 @@ class Template:
         for name in modules:
             if self._unsafe_to_fork or name in sys.modules:
                 continue
-            # If it fails here, it fails in the trial that needs it, with the traceback in place.
+            # An import that fails here fails again in the trial, whose log gets the traceback.
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
             if not self._is_safe_to_fork():
@@ -92,68 +93,62 @@ class Template:
         self._prepare_for_forks()
 
     def _prepare_for_forks(self) -> None:
-        """Do once what every fork would otherwise pay for, or get wrong."""
+        """Do once, after imports, what every child would otherwise have to do."""
         library_folders()
         self._imports = ImportWatch(self._program.own_package)
-        # The first trial to exit would delete the temporary files that libraries made on import.
+        # Otherwise the first trial to exit deletes the temporary files that imports have made.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
-        # A collection writes to every object, and so would copy every shared page.
+        # A garbage collection writes to every object, which would copy every shared page.
         gc.freeze()
 
     def _is_safe_to_fork(self) -> bool:
+        """Whether the imports have left no thread, child process or CUDA context."""
         if _threads():
-            # OpenBLAS starts a pool on import, but is careful to end it before a fork.
+            # OpenBLAS starts threads on import, but ends them before a fork. Let it do so.
             if (probe := os.fork()) == 0:
                 os._exit(0)
             os.waitpid(probe, 0)
+        # Orphans of attempts are in other sessions, so a child in this one is from an import.
         unknown = set(processes.children()) - self._attempts.keys()
-        return not (
-            _threads() or processes.uses_cuda(os.getpid()) or any(map(_in_our_session, unknown))
-        )
+        has_child = os.getsid(0) in map(processes.session_of, unknown)
+        return not (has_child or _threads() or processes.uses_cuda(os.getpid()))
 
-    def _fork(self, order: Fork, fd: int) -> None:
+    def _fork(self, attempt: AttemptId, fd: int) -> None:
         with socket.socket(fileno=fd) as connection:
             if self._unsafe_to_fork:
+                self._channel.send(Declined(attempt))
                 return
             sys.stdout.flush()
             if (pid := os.fork()) == 0:
-                self._become_trial(connection)
-        self._attempts[pid] = order.attempt
-        self._channel.send(Forked(order.attempt, pid))
+                self._become_attempt(attempt, connection)
+        self._attempts[pid] = attempt
 
-    def _become_trial(self, connection: socket.socket) -> NoReturn:
+    def _become_attempt(self, attempt: AttemptId, connection: socket.socket) -> NoReturn:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.close(self._wake)
-        os.close(self._waker)
+        os.close(self._signal_reader)
+        os.close(self._signal_writer)
+        self._channel.send(Forked(attempt, os.getpid()))
         self._channel.close()
-        # A session of its own, so that a trial which signals its whole group hits no other.
+        # In its own session, a trial that signals its whole process group hits no other trial.
         os.setsid()
         processes.adopt_orphans()
         processes.die_with_parent()
         process.main(connection, self._program, self._imports)
 
-    def _kill(self, attempt: AttemptId) -> None:
-        for pid, running in self._attempts.items():
-            if running == attempt:
-                os.kill(pid, signal.SIGKILL)
-
     def _reap(self) -> None:
         for pid, code in processes.reap().items():
             if attempt := self._attempts.pop(pid, None):
-                self._dead.append(Reaped(attempt, code))
-        # Not before the last stray has gone: a loader child can still hold GPU memory.
-        if self._dead and not processes.kill_children(keep=self._attempts):
-            self._channel.send(*self._dead)
-            self._dead.clear()
+                self._unreported_exits.append(Reaped(attempt, code))
+        # An exit is reported only when no orphan is left: a data loader can still hold GPU memory.
+        if self._unreported_exits and not processes.kill_children(keep=self._attempts):
+            # New attempts write to this socket too, and only a short write is never interleaved.
+            for reaped in self._unreported_exits:
+                self._channel.send(reaped)
+            self._unreported_exits.clear()
 
 
 def _threads() -> list[str]:
-    """The names of the other threads of this process, none of which a fork would inherit."""
+    """The threads that a forked child would miss."""
     return [name for name in processes.other_threads() if name not in _FORK_SAFE_THREADS]
-
-
-def _in_our_session(pid: int) -> bool:
-    """Tells a child that an import started from one that a dead trial left."""
-    return processes.session_of(pid) == os.getsid(0)
