@@ -62,9 +62,9 @@ def test_an_attempt_that_is_stopped_before_its_fork_never_runs(harness, library,
     assert notes(tmp_path / "ran") == [["1"]]
 
 
-def test_closing_ends_a_template_in_a_slow_import_even_under_nohup(harness, library):
+def test_closing_ends_a_template_in_a_slow_import_even_under_nohup(library, tmp_path):
     library("slow", "import time; time.sleep(1000)")
-    driver = harness(print, ["slow"])
+    driver = Harness(tmp_path, print, ["slow"])
     handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         driver.launch(0)

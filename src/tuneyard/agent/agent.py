@@ -1,4 +1,4 @@
-"""Runs attempts on this machine, and carries messages between them and the driver."""
+"""The agent: it runs attempts on one machine, and relays messages between them and the driver."""
 
 import functools
 import signal
@@ -14,6 +14,7 @@ from tuneyard.agent.attempt import Attempt
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
+from tuneyard.agent.start_queue import StartQueue
 from tuneyard.agent.templates.manager import Templates
 from tuneyard.agent.templates.messages import AttemptId
 from tuneyard.core.lifecycle import Footprint, Outcome
@@ -22,33 +23,54 @@ from tuneyard.system import processes
 from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
 from tuneyard.transport.selector import ChannelSelector
-from tuneyard.trial.messages import Ended, Imported, Report, SetShare, from_trial
+from tuneyard.trial.messages import (
+    Ended,
+    ForDriver,
+    Imported,
+    Report,
+    SetShare,
+    ToTrial,
+    TrialWarning,
+    WorkerMessage,
+    from_trial,
+)
 from tuneyard.trial.program import Program, log_paths
 
 EXIT_GRACE = 5.0
-"""Seconds for `atexit` handlers and leftover threads, once the trainable itself is over."""
+"""Seconds for `atexit` handlers and leftover threads, once the trainable itself has ended."""
 
 _CHECK_INTERVAL = 0.1
 _SAMPLE_INTERVAL = 2.0
-_HELPER_POLL = 0.01
+_SUSPENDER_POLL_INTERVAL = 0.01
 _SIGTERM_DELAY = 0.5
-"""How long a TERM that is sent to every process of a job may take to reach the driver as well."""
+"""Seconds by which an exit through SIGTERM is reported late.
+
+A batch system signals every process of a job, and the driver should get its own signal first.
+"""
 _MEASURING_TIME_FRACTION = 0.05
-"""Of the agent's time. Reading a large process's memory takes milliseconds."""
+"""The most of its time that the agent spends measuring. A large process takes milliseconds."""
 
 
 class Agent:
+    """Takes the driver's orders through `handle`, and returns what has happened from `poll`.
+
+    It has no thread of its own. Any thread may call it, provided that only one does at a time.
+    """
+
     def __init__(self, program: Program, machine: Machine, preload: bool) -> None:
         self._program = program
         self._machine = machine
         self._selector = ChannelSelector()
-        self._templates = Templates(program, preload, self._selector, self._on_forked, self._exited)
+        self._start_queue = StartQueue(self._start)
+        self._templates = Templates(
+            program, preload, self._selector, self._on_forked, self._on_exited
+        )
         self._monitor = Monitor(machine, program.books_memory)
         self._suspender = Suspender(program.path)
         self._attempts: dict[AttemptId, Attempt] = {}
         self._outbox: list[FromAgent] = []
         self._delayed: deque[tuple[float, FromAgent]] = deque()
-        self._external = Share(machine.name)
+        self._external_memory = Share(machine.name)
         self._next_check = self._next_measuring = 0.0
 
     def handle(self, message: ToAgent) -> None:
@@ -57,15 +79,14 @@ class Agent:
         elif attempt := self._attempts.get((message.trial, message.attempt)):
             match message:
                 case messages.ToProcess(message=order, kill_after=grace):
-                    self._selector.send(attempt.channel, order)
+                    self._send(attempt, order)
                     if grace:
                         self._thaw(attempt)
                     if grace is not None:
-                        attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
-                        self._next_check = min(self._next_check, attempt.deadline)
+                        self._kill_after(attempt, grace)
                 case messages.Reshare(share=share, message=order):
                     attempt.tracker.share, attempt.resizing = share, True
-                    self._selector.send(attempt.channel, self._with_caps(attempt, order))
+                    self._send(attempt, self._with_caps(attempt, order))
                 case messages.Examine(action="measure"):
                     self._measure(attempt)
                 case messages.Examine(action="freeze"):
@@ -78,57 +99,125 @@ class Agent:
                     self._move_gpu_memory(attempt, action)
 
     def wake_on(self, channel: Channel[Any]) -> None:
-        """Have `poll` return when this rings."""
+        """Have `poll` return early whenever a message arrives on this channel."""
         self._selector.add(channel, channel.receive)
 
     def poll(self, timeout: float) -> list[FromAgent]:
-        longest_wait = (
-            0 if self._outbox else _HELPER_POLL if self._suspender.busy else _CHECK_INTERVAL
-        )
-        self._selector.wait(min(timeout, longest_wait))
+        longest = _SUSPENDER_POLL_INTERVAL if self._suspender.busy else _CHECK_INTERVAL
+        self._selector.wait(0 if self._outbox else min(timeout, longest))
         self._suspender.poll()
+        self._start_queue.start_what_fits()
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + _CHECK_INTERVAL
             self._run_periodic_checks(now)
-        return self._take_outbox()
+        outbox, self._outbox = self._outbox, []
+        return outbox
 
     def close(self) -> None:
-        """Kill what still runs."""
+        """Kill whatever still runs, and wait until it has exited."""
         self._templates.close()
         self._suspender.close()
         self._monitor.close()
         self._selector.close()
+        self._start_queue.close()
+
+    # Starting and ending attempts
 
     def _launch(self, launch: messages.Launch) -> None:
-        ours, theirs = socket.socketpair()
         assignment = launch.assignment
         attempt = Attempt(
             (launch.trial, launch.attempt),
-            Channel(ours, from_trial),
             list(dict.fromkeys(log_paths(self._program, assignment))),
             UsageTracker(launch.share, assignment.measured),
             oom_kills() if assignment.measured else 0,
+            next_sample=time.monotonic() + _SAMPLE_INTERVAL / 4,
         )
-        attempt.next_sample = time.monotonic() + _SAMPLE_INTERVAL / 4
         self._attempts[attempt.id] = attempt
-        self._selector.add(attempt.channel, functools.partial(self._receive, attempt))
-        assignment = replace(
-            assignment,
-            share=self._with_caps(attempt, assignment.share),
-            node=self._machine.name,
-            host=self._machine.host,
-        )
-        self._selector.send(attempt.channel, assignment)
-        self._templates.fork(attempt.id, launch.share, theirs)
+        share, machine = self._with_caps(attempt, assignment.share), self._machine
+        self._send(attempt, replace(assignment, share=share, node=machine.name, host=machine.host))
+        self._start_queue.add(attempt)
 
-    def _with_caps(self, attempt: Attempt, message: SetShare) -> SetShare:
-        return replace(
-            message, gpus=dict(attempt.tracker.share.gpus), caps=self._monitor.caps(attempt.tracker)
-        )
+    def _start(self, attempt: Attempt, ours: socket.socket, theirs: socket.socket) -> None:
+        attempt.channel = Channel(ours, from_trial)
+        self._selector.add(attempt.channel, functools.partial(self._receive, attempt))
+        self._selector.send(attempt.channel, *attempt.unsent)
+        attempt.unsent.clear()
+        self._templates.fork(attempt.id, attempt.tracker.share, theirs)
 
     def _on_forked(self, attempt_id: AttemptId, pid: int) -> None:
         self._attempts[attempt_id].tracker.pid = pid
         self._signal_if_frozen(self._attempts[attempt_id], signal.SIGSTOP)
+
+    def _kill_after(self, attempt: Attempt, grace: float) -> None:
+        if attempt.channel is None:  # It has no process yet, so it needs no time.
+            self._start_queue.remove(attempt)
+            self._on_exited(attempt.id, -signal.SIGKILL)
+        else:
+            attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
+            self._next_check = min(self._next_check, attempt.deadline)
+
+    def _on_exited(self, attempt_id: AttemptId, code: int | None) -> None:
+        attempt = self._attempts.pop(attempt_id)
+        attempt.tracker.pid, attempt.frozen = None, False
+        if attempt.channel:
+            self._receive(attempt)  # Its last messages may still be in the socket.
+            self._selector.remove(attempt.channel)
+        if attempt.tracker.share.gpus:
+            self._update_external_memory()
+        if attempt.was_terminated(code):
+            self._delayed.append((time.monotonic() + _SIGTERM_DELAY, attempt.exit_message(code)))
+        else:
+            self._outbox.append(attempt.exit_message(code))
+        for log in attempt.logs:
+            logs.rotate(log)
+
+    # Messages to and from attempts
+
+    def _send(self, attempt: Attempt, message: ToTrial) -> None:
+        # A message from one of its workers does not end a trial's wait for them.
+        attempt.awaits_driver &= attempt.is_trial and isinstance(message, WorkerMessage)
+        if attempt.channel:
+            self._selector.send(attempt.channel, message)
+        else:
+            attempt.unsent.append(message)
+
+    def _with_caps(self, attempt: Attempt, message: SetShare) -> SetShare:
+        tracker = attempt.tracker
+        return replace(message, gpus=dict(tracker.share.gpus), caps=self._monitor.caps(tracker))
+
+    def _receive(self, attempt: Attempt) -> None:
+        if (channel := attempt.channel) is None:
+            return
+        attempt.unprocessed += channel.receive()
+        while attempt.unprocessed and not attempt.frozen:
+            message = attempt.unprocessed.pop(0)
+            if isinstance(message, Report | Ended) and message.usage:
+                self._monitor.record_usage(attempt.tracker, message.usage)
+            match message:
+                case Imported():
+                    self._templates.learn(message)
+                case Ended():
+                    self._on_ended(attempt, message)
+                case _:
+                    self._forward(attempt, message)
+        if channel.ended:
+            self._selector.remove(channel)
+
+    def _on_ended(self, attempt: Attempt, ended: Ended) -> None:
+        attempt.ended = ended
+        self._kill_after(attempt, EXIT_GRACE)
+        if ended.outcome is Outcome.RETURNED:
+            self._outbox.append(messages.Returned(*attempt.id))
+
+    def _forward(self, attempt: Attempt, message: ForDriver) -> None:
+        if attempt.resizing:
+            # Count the memory that it has not freed, before its old share is given away.
+            attempt.resizing = False
+            self._update_external_memory()
+        attempt.awaits_driver = not isinstance(message, TrialWarning)
+        self._outbox.append(messages.FromProcess(*attempt.id, message, {**attempt.tracker.peaks}))
+
+    # Pausing attempts
 
     def _signal_if_frozen(self, attempt: Attempt, number: int) -> None:
         if attempt.frozen and attempt.tracker.pid:
@@ -140,46 +229,8 @@ class Agent:
             attempt.frozen = False
             self._receive(attempt)
 
-    def _receive(self, attempt: Attempt) -> None:
-        attempt.unprocessed += attempt.channel.receive()
-        while attempt.unprocessed and not attempt.frozen:
-            message = attempt.unprocessed.pop(0)
-            if isinstance(message, Report | Ended) and message.usage:
-                self._monitor.record_usage(attempt.tracker, message.usage)
-            match message:
-                case Imported():
-                    self._templates.learn(message)
-                case Ended():
-                    attempt.ended = message
-                    attempt.deadline = min(attempt.deadline, time.monotonic() + EXIT_GRACE)
-                    if message.outcome is Outcome.RETURNED:
-                        self._outbox.append(messages.Returned(*attempt.id))
-                case _:
-                    if attempt.resizing:
-                        # Before its old share is given away, count what it has not let go of.
-                        attempt.resizing = False
-                        self._update_external_memory()
-                    self._outbox.append(
-                        messages.FromProcess(*attempt.id, message, {**attempt.tracker.peaks})
-                    )
-        if attempt.channel.ended:
-            self._selector.remove(attempt.channel)
-
-    def _exited(self, attempt_id: AttemptId, code: int | None) -> None:
-        attempt = self._attempts.pop(attempt_id)
-        attempt.tracker.pid, attempt.frozen = None, False
-        self._receive(attempt)  # Its last words may still be in the socket.
-        self._selector.remove(attempt.channel)
-        if attempt.tracker.share.gpus:
-            self._update_external_memory()
-        if attempt.was_terminated(code):
-            self._delayed.append((time.monotonic() + _SIGTERM_DELAY, attempt.exit_message(code)))
-        else:
-            self._outbox.append(attempt.exit_message(code))
-        for log in attempt.logs:
-            logs.rotate(log)
-
     def _measure(self, attempt: Attempt) -> None:
+        """Tell the driver how much memory the attempt holds, and whether it can be suspended."""
         footprint, attempt.gpu_pid = self._monitor.footprint(attempt.tracker)
 
         def probed(verdict: Verdict) -> None:
@@ -192,13 +243,14 @@ class Agent:
             self._send_footprint(attempt, footprint, Verdict(worked=True))
 
     def _move_gpu_memory(self, attempt: Attempt, action: str) -> None:
+        """Move the attempt's GPU memory to the host ("suspend") or back ("restore")."""
         tracker = attempt.tracker
 
         def moved(verdict: Verdict) -> None:
             self._signal_if_frozen(attempt, signal.SIGSTOP)
             if not verdict.harmless:
                 attempt.lost_because = f"Could not {action} its GPU memory: {verdict.cause}."
-                attempt.deadline = self._next_check = 0
+                self._kill_after(attempt, 0)
                 return
             tracker.suspended = verdict.worked and action == "suspend"
             host = self._monitor.footprint(tracker)[0].host
@@ -207,9 +259,8 @@ class Agent:
             self._send_footprint(attempt, footprint, verdict)
 
         assert attempt.gpu_pid
-        self._signal_if_frozen(
-            attempt, signal.SIGCONT
-        )  # The driver's own threads in it do the work.
+        # The NVIDIA driver's threads inside the process do the copying, so it has to run.
+        self._signal_if_frozen(attempt, signal.SIGCONT)
         self._suspender.move(action, next(iter(tracker.share.gpus)), attempt.gpu_pid, moved)
 
     def _send_footprint(self, attempt: Attempt, footprint: Footprint, verdict: Verdict) -> None:
@@ -220,34 +271,35 @@ class Agent:
             )
         self._outbox.append(messages.Examined(*attempt.id, footprint))
 
+    # Periodic work
+
     def _run_periodic_checks(self, now: float) -> None:
+        attempts = self._attempts.values()
         while self._delayed and self._delayed[0][0] <= now:
             self._outbox.append(self._delayed.popleft()[1])
         self._templates.check_supervisors()
-        self._templates.kill({each.id for each in self._attempts.values() if now >= each.deadline})
-        for attempt in self._attempts.values():
+        self._templates.kill({attempt.id for attempt in attempts if now >= attempt.deadline})
+        if warning := self._start_queue.check(attempts):
+            self._outbox.append(messages.AgentWarning(warning))
+        for attempt in attempts:
             for log in attempt.logs:
                 logs.rotate(log)
         if now >= self._next_measuring:
-            for attempt in self._attempts.values():
-                if attempt.tracker.measured:
-                    self._monitor.sample(attempt.tracker)
-                if now >= attempt.next_sample and attempt.id[0] >= 0:
-                    attempt.next_sample = now + _SAMPLE_INTERVAL
-                    self._outbox.append(
-                        messages.MemorySample(
-                            *attempt.id, self._monitor.memory_use(attempt.tracker)
-                        )
-                    )
-            self._update_external_memory()
+            self._sample_memory(now)
             self._next_measuring = now + (time.monotonic() - now) / _MEASURING_TIME_FRACTION
+
+    def _sample_memory(self, now: float) -> None:
+        for attempt in self._attempts.values():
+            if attempt.tracker.measured:
+                self._monitor.sample(attempt.tracker)
+            if now >= attempt.next_sample and attempt.is_trial:
+                attempt.next_sample = now + _SAMPLE_INTERVAL
+                use = self._monitor.memory_use(attempt.tracker)
+                self._outbox.append(messages.MemorySample(*attempt.id, use))
+        self._update_external_memory()
 
     def _update_external_memory(self) -> None:
         external = self._monitor.external(attempt.tracker for attempt in self._attempts.values())
-        if external != self._external:
-            self._external = external
+        if external != self._external_memory:
+            self._external_memory = external
             self._outbox.append(messages.ExternalMemory(external))
-
-    def _take_outbox(self) -> list[FromAgent]:
-        outbox, self._outbox = self._outbox, []
-        return outbox

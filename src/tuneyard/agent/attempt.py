@@ -1,4 +1,4 @@
-"""What an agent keeps about one attempt, and its verdict on how that ended."""
+"""What an agent knows about one attempt, and how it explains the attempt's exit."""
 
 import math
 import signal
@@ -13,29 +13,45 @@ from tuneyard.core.resources import MEMORY
 from tuneyard.model.trial import Failure
 from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
-from tuneyard.trial.messages import Ended, FromTrial
+from tuneyard.trial.messages import Ended, FromTrial, ToTrial
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Attempt:
+    """One run of the process of a trial, a worker or a service."""
+
     id: AttemptId
-    channel: Channel[FromTrial]
     logs: list[str]
     tracker: UsageTracker
     earlier_oom_kills: int
+    """The kernel's count of out-of-memory kills when the attempt was launched."""
+    channel: Channel[FromTrial] | None = None
+    """None while the attempt is in the start queue."""
+    unsent: list[ToTrial] = field(default_factory=list)
+    """Messages for it that wait for its channel."""
+    unprocessed: list[FromTrial] = field(default_factory=list)
+    """Messages from it that wait until it is no longer frozen."""
+    awaits_driver: bool = False
+    """Its last message to the driver has had no answer yet."""
     ended: Ended | None = None
     deadline: float = math.inf
+    """When to kill it, on the monotonic clock."""
     next_sample: float = 0.0
     frozen: bool = False
-    """Its processes are stopped, and what it has said stays unheard."""
-    unprocessed: list[FromTrial] = field(default_factory=list)
+    """Its processes have been stopped with SIGSTOP."""
     resizing: bool = False
+    """It has been given a new share, and has yet to confirm that."""
     gpu_pid: int | None = None
+    """The one process whose GPU memory can be suspended, if there is one."""
     lost_because: str = ""
-    """Why we had to kill it, through no fault of its own."""
+    """Why it ends through no fault of its own, if it does."""
+
+    @property
+    def is_trial(self) -> bool:
+        return self.id[0] >= 0
 
     def exit_message(self, code: int | None) -> ProcessExited:
-        """`code` is None if it went down with its template."""
+        """Tell the driver how the attempt ended. `code` is None if it died with its template."""
         peaks = self.tracker.peaks
         if self.lost_because:
             return ProcessExited(*self.id, Outcome.LOST, Failure(self.lost_because))
@@ -51,6 +67,7 @@ class Attempt:
         return ProcessExited(*self.id, Outcome.DIED, failure, peaks, ran_out)
 
     def was_terminated(self, code: int | None) -> bool:
+        """Whether SIGTERM ended it, directly or through a handler of the user's."""
         return code == -signal.SIGTERM or bool(self.ended and self.ended.terminated)
 
 

@@ -1,6 +1,7 @@
 """A service's process. Threads carry the calls, and the main thread runs them one at a time."""
 
 import contextlib
+import errno
 import os
 import queue
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.system import sockets
+from tuneyard.system.open_files import OpenFileLimit
 from tuneyard.transport import wire
 from tuneyard.trial import runner
 from tuneyard.trial.messages import Address, AsService, ServiceReady, TrialWarning
@@ -105,11 +107,13 @@ class ServiceSession(Session):
         )
 
     def _accept(self, listener: socket.socket) -> None:
+        limit = OpenFileLimit()
         while True:
             try:
                 connection, _ = listener.accept()
-            except OSError:  # Out of descriptors, until a caller leaves.
-                time.sleep(_TICK)
+            except OSError as error:
+                if not (error.errno == errno.EMFILE and limit.try_to_raise()):
+                    time.sleep(_TICK)  # A descriptor becomes free when a caller disconnects.
             else:
                 threading.Thread(
                     target=self._serve_connection, args=(connection,), daemon=True

@@ -9,11 +9,12 @@ from collections.abc import Set
 
 from tuneyard.agent.templates.messages import AttemptId, from_template
 from tuneyard.system import processes
+from tuneyard.system.open_files import OpenFileLimit
 from tuneyard.transport.channel import Channel
 from tuneyard.trial.program import Program
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import sys; sys.path[:] = sys.argv[4:]; "
     "from tuneyard.agent.templates import supervisor; supervisor.main()"
 )
 _ID_VARIABLE = "TUNEYARD_TEMPLATE"
@@ -36,7 +37,9 @@ class TemplateHandle:
         self._id = os.urandom(8).hex()
         ours, theirs = socket.socketpair()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        arguments = [str(theirs.fileno()), str(os.getpid()), *program.path]
+        arguments = map(
+            str, [theirs.fileno(), os.getpid(), OpenFileLimit.original(), *program.path]
+        )
         with theirs, open(log, "ab") as output:
             self._supervisor = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, *arguments],

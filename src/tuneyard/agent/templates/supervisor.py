@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 
-from tuneyard.system import processes, sockets
+from tuneyard.system import open_files, processes, sockets
 
 _POLL_INTERVAL = 0.1
 
 
 def main() -> None:
-    control, agent = map(int, sys.argv[1:3])
+    control, agent, file_limit = map(int, sys.argv[1:4])
+    open_files.set_soft_limit(file_limit)  # The agent may have raised its own.
     processes.adopt_orphans()
     # A batch system sends SIGTERM to every process of a job. Only the driver should act on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
