@@ -35,11 +35,11 @@ from tuneyard.trial.messages import (
 def hear(registry: Registry, message: FromEngine) -> None:
     trials = registry.experiment.trials
     match message:
+        case FromProcess(message=DiskFull(cause)):
+            raise database.unwritable(registry.experiment.folder, cause)
         case AttemptMessage() if message.trial < 0:
             if gone := registry.nesting.hear_helper(message):
                 _gone(registry, trials[gone.trial], gone)
-        case FromProcess(message=DiskFull(cause)):
-            raise database.unwritable(registry.experiment.folder, cause)
         case FromProcess() | Returned() if not registry.core.expects(
             message.trial, message.attempt
         ):
