@@ -1,6 +1,7 @@
 """The agent: it runs attempts on one machine, and relays messages between them and the driver."""
 
 import functools
+import math
 import signal
 import socket
 import time
@@ -23,7 +24,9 @@ from tuneyard.system import processes
 from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
 from tuneyard.transport.selector import ChannelSelector
+from tuneyard.trial import storage_errors
 from tuneyard.trial.messages import (
+    DiskFull,
     Ended,
     ForDriver,
     Imported,
@@ -127,6 +130,7 @@ class Agent:
         assignment = launch.assignment
         attempt = Attempt(
             (launch.trial, launch.attempt),
+            assignment.folder,
             list(dict.fromkeys(log_paths(self._program, assignment))),
             UsageTracker(launch.share, assignment.measured),
             oom_kills() if assignment.measured else 0,
@@ -162,6 +166,10 @@ class Agent:
         if attempt.channel:
             self._receive(attempt)  # Its last messages may still be in the socket.
             self._selector.remove(attempt.channel)
+        # Opening a log on a full disk, or writing to a memory map there, leaves no `Ended`.
+        crashed = code and not attempt.ended and attempt.deadline == math.inf
+        if crashed and (error := storage_errors.probe(attempt.folder)):
+            self._forward(attempt, DiskFull(f"a process died, and writing fails with {error}"))
         if attempt.tracker.share.gpus:
             self._update_external_memory()
         if attempt.was_terminated(code):
@@ -214,6 +222,8 @@ class Agent:
             # Count the memory that it has not freed, before its old share is given away.
             attempt.resizing = False
             self._update_external_memory()
+        if isinstance(message, DiskFull) and attempt.is_trial:
+            attempt.lost_because = f"Storage failed: {message.cause}."
         attempt.awaits_driver = not isinstance(message, TrialWarning)
         self._outbox.append(messages.FromProcess(*attempt.id, message, {**attempt.tracker.peaks}))
 

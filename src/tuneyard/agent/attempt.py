@@ -21,6 +21,7 @@ class Attempt:
     """One run of the process of a trial, a worker or a service."""
 
     id: AttemptId
+    folder: str
     logs: list[str]
     tracker: UsageTracker
     earlier_oom_kills: int

@@ -24,6 +24,17 @@ class ServiceError(TuneError):
     """A service has died or ended, or clashes with the one of its name."""
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """An error and all those that led to it: its causes, contexts and the members of groups."""
+    found = [error]
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for cause in (each.__cause__ or each.__context__, *members):
+            if cause is not None and all(cause is not known for known in found):
+                found.append(cause)
+    return found
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with its leading space, that names the nearest known word; or nothing."""
     close = get_close_matches(word, list(known), n=1)

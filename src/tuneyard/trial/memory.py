@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tuneyard.common.errors import causes
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import GPU, MEMORY
 from tuneyard.system.memory import peak_resident
@@ -27,17 +28,13 @@ def usage() -> Usage:
 
 def ran_out_of(error: BaseException) -> str | None:
     """The resource whose lack caused an error, however a framework has wrapped it."""
-    seen = set()
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
+    for cause in causes(error):
         with contextlib.suppress(Exception):
             text = f"{type(cause).__name__}: {cause}"
             if "DefaultCPUAllocator" not in text and _GPU_EXHAUSTED.search(text):
                 return GPU
             if isinstance(cause, MemoryError) or "DefaultCPUAllocator" in text:
                 return MEMORY
-        cause = cause.__cause__ or cause.__context__
     return None
 
 

@@ -36,6 +36,8 @@ def run(session: Session, main: Callable[[], None]) -> Ended:
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
             ran_out = ran_out_of(error)
+            if not ran_out:
+                session.report_storage_error(error)
             if ran_out == GPU and session.is_capped() and not session.assignment.measured:
                 error.add_note(
                     'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'

@@ -90,14 +90,15 @@ class ServiceSession(Session):
         try:
             folder.mkdir()
             write_state(self._instance, folder)
+            link = folder.with_suffix(".link")
+            link.symlink_to(folder.name)
+            link.replace(store)
         except Exception as error:
+            self.report_storage_error(error, saving=True)
             shutil.rmtree(folder, ignore_errors=True)
             self.send(TrialWarning(f"could not save: {runner.describe(error, '').summary}"))
             self._save_due = time.monotonic() + _SAVE_INTERVAL
             return
-        link = folder.with_suffix(".link")
-        link.symlink_to(folder.name)
-        link.replace(store)
         for old in set(store.parent.glob(f".{CHECKPOINT}-*")) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
         took = time.monotonic() - began

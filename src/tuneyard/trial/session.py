@@ -1,11 +1,12 @@
 """A trial's side of the conversation with its agent."""
 
 import contextlib
-import errno
 import os
 import shutil
 import signal
+import tempfile
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from tuneyard.common.plain import LimitError, plain
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
 from tuneyard.system import files, sockets
 from tuneyard.transport.channel import Channel
-from tuneyard.trial import memory
+from tuneyard.trial import memory, storage_errors
 from tuneyard.trial.libraries import ImportWatch
 from tuneyard.trial.messages import (
     Answer,
@@ -154,6 +155,21 @@ class Session:
         finally:
             self._lock.release()
 
+    def report_storage_error(self, error: BaseException, saving: bool = False) -> bool:
+        """If storage caused an error, tell the driver and return True.
+
+        The driver then ends the run without counting a failure, so that a restore loses nothing.
+        """
+        folder = self.assignment.folder
+        if isinstance(error, Dismissed) or not storage_errors.caused(error, folder, saving):
+            return False
+        summary = traceback.format_exception_only(error)[0].strip()[:500]
+        temporary = tempfile.tempdir or "the temporary directory"
+        cause = f"a save in {os.path.basename(folder)} or in {temporary} failed with {summary}"
+        if os.getpid() == self.pid:
+            self._channel.send(DiskFull(plain(cause)))
+        return True
+
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
 
@@ -229,10 +245,9 @@ class Session:
             if isinstance(source, Checkpoint) or source(folder):
                 return Staged(name, folder_size(folder))
         except BaseException as error:
+            blame_storage = self.report_storage_error(error, saving=True)
             shutil.rmtree(folder, ignore_errors=True)
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                # Not this trial's failure: the driver ends the run, and a restore takes it up.
-                self._channel.send(DiskFull(f"{self.assignment.trial_name}: {error}"))
+            if blame_storage:  # Wait to be ended, or the trainable might catch the error and go on.
                 self._await_answer()
             raise
         shutil.rmtree(folder)
