@@ -2,16 +2,18 @@
 
 import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import note, notes, wait_until
 
+from tuneyard import tune
 from tuneyard.agent.agent import Agent
-from tuneyard.agent.messages import Launch, ProcessExited, ToProcess
+from tuneyard.agent.messages import Examine, Examined, FromProcess, Launch, ProcessExited, ToProcess
 from tuneyard.agent.monitor import Machine
-from tuneyard.core.resources import Share
+from tuneyard.core.resources import WHOLE, Share
 from tuneyard.model.trial import Progress
-from tuneyard.trial.messages import Assignment, Exit, SetShare
+from tuneyard.trial.messages import Assignment, Continue, Exit, SetShare
 from tuneyard.trial.program import Program, launch_setting, write_payload
 
 
@@ -71,3 +73,54 @@ def test_closing_ends_a_template_in_a_slow_import_even_under_nohup(library, tmp_
     finally:
         signal.signal(signal.SIGHUP, handler)
     driver.agent.close()
+
+
+def on_a_new_thread(function, *arguments):
+    """The thread has ended when this returns, and blocked all signals while it lived."""
+
+    def run():
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        return function(*arguments)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def test_an_agent_works_when_each_call_comes_from_a_thread_that_then_ends(harness, gpus):
+    def train(config):
+        import torch
+
+        torch.cuda.use(10**9)
+        tune.report({"blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, ()))})
+
+    def wait_for(kind, count):
+        def poll():
+            driver.received += on_a_new_thread(driver.agent.poll, 0.01)
+            return [message for message in driver.received if isinstance(message, kind)][
+                count - 1 :
+            ]
+
+        return wait_until(poll)[0]
+
+    def examine(action, count):
+        def handle_and_linger():
+            driver.agent.handle(Examine(0, 1, action))
+            wait_until((fake.folder / "stalled").exists)
+
+        fake.break_call("stall")  # So that the helper process outlives the thread that starts it.
+        on_a_new_thread(handle_and_linger)
+        (fake.folder / "stall").unlink()
+        examined = wait_for(Examined, count)
+        (fake.folder / "stalled").unlink()
+        return examined.footprint
+
+    fake = gpus()
+    (card,) = fake.uuids
+    driver = on_a_new_thread(lambda: harness(train, cards={card: card}))
+    on_a_new_thread(driver.launch, 0, {card: WHOLE})
+    assert wait_for(FromProcess, 1).message.metrics["blocked"] == []
+    assert examine("measure", 1).can_suspend
+    assert examine("suspend", 2).suspended
+    assert not examine("restore", 3).suspended
+    on_a_new_thread(driver.agent.handle, ToProcess(0, 1, Continue()))
+    assert wait_for(ProcessExited, 1).failure is None

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import signal
+import threading
 import time
 from collections.abc import Collection, Container, Iterable
 from pathlib import Path
@@ -28,6 +29,17 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the *thread* that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def die_with_parent_process(parent: int) -> None:
+    """Exit soon after `parent` does, whichever of its threads started this process."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def children(pid: int | None = None) -> list[int]:

@@ -12,7 +12,8 @@ from tuneyard.system import processes
 
 _BOOT = (
     "import sys; sys.path[:] = {path!r}; from tuneyard.agent.gpu import cuda_checkpoint; "
-    "from tuneyard.system import processes; processes.die_with_parent(); cuda_checkpoint.main()"
+    "from tuneyard.system import processes; processes.die_with_parent_process({parent}); "
+    "cuda_checkpoint.main()"
 )
 _TIMEOUT = 300.0
 
@@ -29,7 +30,7 @@ Callback = Callable[[Verdict], None]
 
 class Suspender:
     def __init__(self, path: list[str]) -> None:
-        self._boot = _BOOT.format(path=path)
+        self._boot = _BOOT.format(path=path, parent=os.getpid())
         self._helpers: list[tuple[subprocess.Popen[str], float, Callback]] = []
         self._support: dict[str, Verdict | list[Callback]] = {}
         """For each card the verdict, or those who wait for the probe to give one."""

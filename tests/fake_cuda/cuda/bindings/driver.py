@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
-from fake_gpu import CONTEXT, fault, hold, holdings
+from fake_gpu import CONTEXT, FOLDER, fault, hold, holdings
 
 CUcheckpointLockArgs = SimpleNamespace
 NOT_SUPPORTED = 801
@@ -12,6 +14,9 @@ _memory = {}
 
 
 def cuInit(flags):
+    while fault("stall"):
+        Path(os.environ[FOLDER], "stalled").touch()
+        time.sleep(0.01)
     return (0,)
 
 
