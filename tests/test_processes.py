@@ -24,6 +24,8 @@ from tuneyard.agent import logs
 from tuneyard.agent.agent import Agent
 from tuneyard.agent.messages import ToProcess
 
+SLOW = pytest.mark.slow
+
 
 def test_trials_share_no_state_and_no_random_numbers(sweep):
     import random
@@ -427,3 +429,69 @@ def test_no_descendant_outlives_a_killed_supervisor(sweep, tmp_path, victims):
 
     assert sweep(train).num_errors == 1
     assert [fake_gpu.is_alive(pid) for (pid,) in notes(tmp_path / "children")] == [False, False]
+
+
+def draws_of_four_trials(sweep):
+    def train(config):
+        import probe
+
+        return {"draws": probe.draw(), "preloaded": os.getpid() != probe.PID}
+
+    results = sweep(train, num_samples=4, max_concurrent_trials=1)
+    assert not results.errors
+    draws = zip(*(result.metrics["draws"] for result in results), strict=True)
+    return [len(set(values)) for values in draws], results[3].metrics["preloaded"]
+
+
+def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(sweep, library):
+    library(
+        "probe",
+        """
+        import copy, os, random, secrets
+        from numpy.random import Generator, Philox, RandomState, SeedSequence, default_rng
+        PID = os.getpid()
+
+        class Subclass(random.Random):
+            pass
+
+        def seeded_later(generator):
+            generator.seed(3)
+            return generator
+
+        UNSEEDED = [
+            *(random.Random(), Subclass(), random.Random(secrets.randbits(64))),
+            *(default_rng(), RandomState(), Generator(Philox()), default_rng().spawn(1)[0]),
+        ]
+        SEEDED = [
+            *(random.Random(0), seeded_later(random.Random()), copy.deepcopy(random.Random(1))),
+            *(default_rng(0), default_rng(2**127 + 1), RandomState(0), seeded_later(RandomState())),
+        ]
+        ROOT = SeedSequence()
+
+        def draw():
+            made_now = [default_rng(ROOT.spawn(1)[0]), UNSEEDED[3].spawn(1)[0]]
+            return [generator.random() for generator in (*made_now, *UNSEEDED, *SEEDED)]
+        """,
+    )
+    assert draws_of_four_trials(sweep) == ([4] * 9 + [1] * 7, True)
+
+
+@pytest.mark.parametrize(
+    ("on_import", "draw", "distinct"),
+    [
+        ("import random; random.seed(0)", "random.random()", 1),
+        ("import numpy; numpy.random.seed(0)", "numpy.random.rand()", 1),
+        pytest.param("import torch; torch.manual_seed(0)", "torch.rand(1)", 1, marks=SLOW),
+        pytest.param(
+            "import torch; OWN = torch.Generator(); OWN.seed()",
+            "torch.rand(1, generator=OWN)",
+            4,
+            marks=SLOW,
+        ),
+    ],
+)
+def test_a_library_whose_randomness_a_fork_would_change_is_not_preloaded(
+    sweep, library, on_import, draw, distinct
+):
+    library("probe", f"import os; PID = os.getpid(); {on_import}; draw = lambda: [{draw}]")
+    assert draws_of_four_trials(sweep) == ([distinct], False)

@@ -83,11 +83,6 @@ def _reset_process(program: Program, assignment: messages.Assignment) -> None:
         signal.SIGTERM, ignore_sigterm if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL
     )
     faulthandler.enable()
-    # Python reseeds `random` on a fork. These two would give every trial the same numbers.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
 
 
 def _run_exit_handlers() -> None:

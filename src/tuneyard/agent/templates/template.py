@@ -23,6 +23,7 @@ from tuneyard.agent.templates.messages import (
     UnsafeImport,
     to_template,
 )
+from tuneyard.agent.templates.randomness import Generators
 from tuneyard.system import files, processes
 from tuneyard.transport.channel import Channel
 from tuneyard.trial import process
@@ -54,6 +55,7 @@ class Template:
         self._attempts: dict[int, AttemptId] = {}
         self._unreported_exits: list[Reaped] = []
         self._unsafe_to_fork = False
+        self._generators = Generators()
         self._signal_reader, self._signal_writer = files.nonblocking_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
@@ -77,7 +79,8 @@ class Template:
                         self._preload(message.modules)
                     case SetProgram():
                         self._program = message.program
-                        self._program.adopt()
+                        with self._generators.watching():
+                            self._program.adopt()
                         self._prepare_for_forks()
 
     def _preload(self, modules: list[str]) -> None:
@@ -85,8 +88,9 @@ class Template:
             if self._unsafe_to_fork or name in sys.modules:
                 continue
             # An import that fails here fails again in the trial, whose log gets the traceback.
-            with contextlib.suppress(Exception, SystemExit):
+            with self._generators.watching(), contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
+            gc.freeze()  # So that the next import's objects are the only ones to search.
             if not self._is_safe_to_fork():
                 self._unsafe_to_fork = True
                 self._channel.send(UnsafeImport(name))
@@ -103,7 +107,9 @@ class Template:
         gc.freeze()
 
     def _is_safe_to_fork(self) -> bool:
-        """Whether the imports have left no thread, child process or CUDA context."""
+        """Whether the imports have left no thread, child, CUDA context or shared random state."""
+        if not self._generators.can_reseed:
+            return False
         if _threads():
             # OpenBLAS starts threads on import, but ends them before a fork. Let it do so.
             if (probe := os.fork()) == 0:
@@ -135,6 +141,7 @@ class Template:
         os.setsid()
         processes.adopt_orphans()
         processes.die_with_parent()
+        self._generators.reseed()
         process.main(connection, self._program, self._imports)
 
     def _reap(self) -> None:
