@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Slurm", "init", "run_workers", "service", "should_checkpoint", "tune"]
 
-# Every helper process imports this package, and needs none of these.
+# Loaded on first use, because templates and agents import this package and need none of them.
 __getattr__ = on_first_use(
     __name__,
     {

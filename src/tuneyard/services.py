@@ -1,4 +1,4 @@
-"""`tuneyard.service`, from wherever it is called."""
+"""`tuneyard.service`, which works in trials, in workers and in the driver's own process."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""The agent: it runs attempts on one machine, and sees that nothing of them is left."""
+"""The agent: it runs the processes of trials on one machine, and cleans up after them."""

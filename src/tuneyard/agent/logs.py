@@ -1,4 +1,4 @@
-"""Trials' output. It goes straight to their files, so all there is to do is to bound it."""
+"""Limiting the size of trials' logs. Trials write to the files themselves."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ MAX_SIZE = 10_000_000
 
 
 def rotate(path: str) -> None:
-    """Move the end of an overgrown log to `NAME.1`, and let the writer carry on from empty."""
+    """If a log is too large, move its end to `NAME.1` and empty it. The writer is unaffected."""
     with contextlib.suppress(OSError):
         if os.stat(path).st_size > MAX_SIZE:
             kept = tail(path, MAX_SIZE)
@@ -17,6 +17,7 @@ def rotate(path: str) -> None:
 
 
 def tail(path: str, size: int) -> bytes:
+    """The last `size` bytes of a file, or nothing if it cannot be read."""
     try:
         with open(path, "rb") as log:
             log.seek(max(0, os.fstat(log.fileno()).st_size - size))

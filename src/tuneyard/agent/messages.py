@@ -1,4 +1,4 @@
-"""What a driver and an agent say to each other."""
+"""The messages between a driver and an agent."""
 
 from typing import Literal
 
@@ -16,44 +16,61 @@ from tuneyard.trial.messages import (
 
 
 class AttemptMessage(Message, frozen=True):
+    """The base of the messages that are about one attempt."""
+
     trial: int
-    """Workers and services are numbered from -1 downwards."""
+    """The trial's number. Workers and services are numbered from -1 downwards."""
     attempt: int
 
 
 class Launch(AttemptMessage, frozen=True):
+    """Start a process for the attempt, on this share."""
+
     share: Share
     assignment: Assignment
 
 
 class ToProcess(AttemptMessage, frozen=True):
+    """Pass a message to the attempt's process."""
+
     message: ToTrial
     kill_after: float | None = None
+    """Seconds after which the agent kills the process, if it has not exited by then."""
 
 
 class Reshare(AttemptMessage, frozen=True):
+    """Change the share of a running attempt, without restarting it."""
+
     share: Share
     message: SetShare
 
 
 class Examine(AttemptMessage, frozen=True):
-    """Find a waiting attempt's footprint, after moving its GPU memory if so asked."""
+    """Measure the memory of an attempt that is being paused or resumed. `Examined` is the answer.
+
+    Before that, "freeze" stops its processes, "suspend" moves its GPU memory to the host, and
+    "restore" moves that back.
+    """
 
     action: Literal["measure", "freeze", "suspend", "restore"]
 
 
 class Thaw(AttemptMessage, frozen=True):
-    pass
+    """Let the processes of a frozen attempt run again."""
 
 
 class Examined(AttemptMessage, frozen=True):
+    """The answer to `Examine`: how much memory the attempt holds."""
+
     footprint: Footprint
 
 
 class FromProcess(AttemptMessage, frozen=True):
+    """A message from the attempt's process."""
+
     message: ForDriver
     peaks: dict[str, int] = {}
-    """The most that a measured attempt has used of each resource, in the core's units."""
+    """For an "auto" share, the most that it has used of each resource, in the core's units."""
 
 
 class ExternalMemory(Message, frozen=True):
@@ -63,17 +80,19 @@ class ExternalMemory(Message, frozen=True):
 
 
 class MemorySample(AttemptMessage, frozen=True):
+    """A periodic measurement of a trial's memory, for `status` and the report."""
+
     use: MemoryUse
 
 
 class AgentWarning(Message, frozen=True):
-    """Something for the user to hear, once."""
+    """A warning to show the user once."""
 
     text: str
 
 
 class Returned(AttemptMessage, frozen=True):
-    """The trainable has run to its end, though its process may take a while yet."""
+    """The trainable has returned, though its process may take a while to exit."""
 
 
 class ProcessExited(AttemptMessage, frozen=True):

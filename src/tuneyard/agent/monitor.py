@@ -1,4 +1,4 @@
-"""Measuring what attempts really use, and what other programs hold."""
+"""Measuring the host and GPU memory that attempts use, and that other programs hold."""
 
 import contextlib
 import math
@@ -17,16 +17,18 @@ from tuneyard.system import memory, processes
 from tuneyard.trial.messages import Usage
 
 CONTEXT = 500_000_000
-"""GPU memory that a process takes outside its allocator, until we can measure that."""
+"""The GPU memory of a process's CUDA context. This estimate is used until it can be measured."""
 
 DRIVER_RESERVE = 500_000_000
-"""What the driver keeps of each card. Shares are fractions of the rest."""
+"""The memory of each card that the NVIDIA driver keeps. Shares are fractions of the rest."""
 
 _HOST_GRANULARITY = 50_000_000
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The node that an agent runs on."""
+
     name: str
     memory: int
     cards: Mapping[str, str | None]
@@ -36,7 +38,7 @@ class Machine:
 
 @dataclass(slots=True)
 class UsageTracker:
-    """One attempt's share and what it has been seen to use."""
+    """One attempt's share, and the memory that it has been seen to use."""
 
     share: Share
     measured: bool
@@ -44,7 +46,9 @@ class UsageTracker:
     usage: Usage | None = None
     peaks: dict[str, int] = field(default_factory=dict)
     shared: int = 0
+    """How much of its resident memory is other processes' part of shared pages."""
     context: int = CONTEXT
+    """Its GPU memory outside PyTorch's allocator."""
     on_gpu: int = 0
     """Its GPU memory when it was last about to pause."""
     suspended: bool = False
@@ -57,6 +61,8 @@ class UsageTracker:
 
 
 class Monitor:
+    """Measures memory on one machine, through the kernel and NVML."""
+
     def __init__(self, machine: Machine, books_memory: bool) -> None:
         self._machine = machine
         self._books_memory = books_memory
@@ -69,7 +75,7 @@ class Monitor:
         self._stack.close()
 
     def caps(self, tracker: UsageTracker) -> list[float]:
-        """For each of its cards, the fraction of the whole that is left for the allocator."""
+        """For each of an attempt's cards, the fraction that PyTorch's allocator may take."""
         caps = []
         for card, amount in tracker.share.gpus.items():
             cap = amount / WHOLE
@@ -79,12 +85,12 @@ class Monitor:
         return caps
 
     def sample(self, tracker: UsageTracker) -> None:
-        """Bring the gauge's peaks up to date. What cannot be measured is left out."""
+        """Update the tracker's peaks. What cannot be measured is left out."""
         process_tree = tracker.process_tree()
         total, shared = memory.used_by(process_tree)
         usage = tracker.usage
         tracker.shared = shared if total else tracker.shared
-        # The kernel's high-water mark also counts pages that are the template's.
+        # The kernel's peak includes the pages that the process shares with its template.
         if seen := max(total, usage.peak_resident - tracker.shared if usage else 0):
             tracker.record_peak(MEMORY, seen)
         for card in tracker.share.gpus:
@@ -96,7 +102,10 @@ class Monitor:
                     tracker.record_peak(GPU, math.ceil(seen / _usable(reading) * WHOLE))
 
     def record_usage(self, tracker: UsageTracker, usage: Usage) -> None:
-        """Take in what a waiting attempt says of itself. Only now does that agree with NVML."""
+        """Record the usage that an attempt has sent.
+
+        The attempt is waiting, so this is the moment when its figures can be compared with NVML's.
+        """
         first = usage.torch_now and not (tracker.usage and tracker.usage.torch_now)
         tracker.usage = usage
         card = next(iter(tracker.share.gpus), None)
@@ -106,7 +115,10 @@ class Monitor:
             self.sample(tracker)
 
     def footprint(self, tracker: UsageTracker) -> tuple[Footprint, int | None]:
-        """The footprint, and the one process to suspend if there is just one, on just one card."""
+        """The memory that an attempt holds, and the process whose GPU memory could be suspended.
+
+        Suspending is possible only if exactly one process uses exactly one card.
+        """
         process_tree = tracker.process_tree()
         readings = {card: self._read(card) for card in tracker.share.gpus}
         on_gpu = sum(
@@ -116,7 +128,7 @@ class Monitor:
         gpu_pids = [
             pid for pid in process_tree if readings and (pid in listed or processes.uses_cuda(pid))
         ]
-        # A fork inherits its parent's descriptors, but no use of the GPU.
+        # A forked child inherits the open CUDA device without using the GPU, so prefer NVML's list.
         gpu_pids = [pid for pid in gpu_pids if pid in listed] or gpu_pids[:1]
         alone = gpu_pids[0] if len(gpu_pids) == len(readings) == 1 else None
         return Footprint(memory.used_by(process_tree)[0], on_gpu), alone
@@ -130,7 +142,7 @@ class Monitor:
         return MemoryUse(memory.used_by(process_tree)[0], used, reserved)
 
     def external(self, trackers: Iterable[UsageTracker]) -> Share:
-        """The memory that is in use beyond what our attempts hold within their shares."""
+        """The memory that other programs hold, plus any that attempts hold beyond their shares."""
         trackers = list(trackers)
         amounts, cards = {}, {}
         if self._books_memory and (host := self._external_on_host(trackers)):
@@ -152,7 +164,7 @@ class Monitor:
     def _external_on_card(self, card: str, trackers: list[UsageTracker]) -> int:
         if (reading := self._read(card)) is None:
             return 0
-        # What the driver's own process holds will not go away while it waits.
+        # Leave out this process's own memory, since waiting for it to be freed would never end.
         others, excess = reading.used - reading.by_process.get(os.getpid(), 0), 0.0
         for tracker in trackers:
             used = _on_card(tracker, tracker.process_tree(), card, reading)
@@ -172,7 +184,7 @@ def _usable(reading: Reading) -> int:
 def _on_card(
     tracker: UsageTracker, process_tree: list[int], card: str, reading: Reading | None
 ) -> int:
-    """An attempt's memory on one card, by the best evidence that there is."""
+    """An attempt's memory on one card: from NVML, else from PyTorch, else its whole share."""
     if tracker.suspended:
         return 0
     if reading and (listed := sum(reading.by_process.get(pid, 0) for pid in process_tree)):

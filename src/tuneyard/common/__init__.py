@@ -1,1 +1,1 @@
-"""Small things that every layer above the core shares."""
+"""Small utilities that every layer above the core shares."""

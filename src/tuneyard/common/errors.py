@@ -21,7 +21,7 @@ class TrialError(TuneError):
 
 
 class ServiceError(TuneError):
-    """A service has died or ended, or clashes with the one of its name."""
+    """A service has died or ended, or one of that name exists with another class or share."""
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -36,7 +36,7 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with its leading space, that names the nearest known word; or nothing."""
+    """A sentence that suggests the nearest known word, with a leading space, or ""."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

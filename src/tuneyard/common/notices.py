@@ -1,4 +1,4 @@
-"""Things that the user should hear, but only once."""
+"""Warnings that are shown only once."""
 
 import logging
 
@@ -8,6 +8,8 @@ log = logging.getLogger("tuneyard")
 
 
 class Notices:
+    """Logs the first warning on each topic, and drops the later ones."""
+
     def __init__(self) -> None:
         self._warned: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""Users' text on its way to a terminal, a file name or a spreadsheet."""
+"""Making users' text safe for a terminal, a file name or a spreadsheet."""
 
 import re
 
@@ -8,7 +8,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?!\d+\.?\d*(e[+-]?\d+)?$)")
 
 
 def printable(text: str, width: int | None = None) -> str:
-    """One line that cannot steer a terminal."""
+    """One line of at most `width` characters, with control characters escaped."""
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
     return text if width is None or len(text) <= width else text[: width - 3] + "..."
 

@@ -1,4 +1,4 @@
-"""Files and amounts as people write them."""
+"""Reading the text files, TOML settings and durations that users write."""
 
 import codecs
 import math
@@ -22,6 +22,7 @@ class InputError(TuneError):
 
 
 def read_text(path: Path, limit: int) -> str:
+    """Read a file of up to `limit` bytes, in any of the usual encodings and line endings."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1) if path.stat().st_size <= limit else None

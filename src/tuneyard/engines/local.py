@@ -1,4 +1,4 @@
-"""This machine: everything is granted at once, and the agent runs in the driver's own loop."""
+"""The local engine: trials run on this machine, under an agent in the driver's own process."""
 
 import functools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _NODE = "local"
 
 @dataclass
 class LocalEngine(Engine):
-    """An amount left as None is detected."""
+    """Grants the whole machine at once. An amount that is left as None is detected."""
 
     cpus: float | None = None
     gpus: int | None = None
@@ -28,11 +28,11 @@ class LocalEngine(Engine):
     preload: bool = True
     wait_for_memory: bool = True
     _agent: Agent | None = field(default=None, init=False)
-    _aside: list[Share] = field(default_factory=list, init=False)
+    _set_aside: list[Share] = field(default_factory=list, init=False)
     _machine: Machine = field(init=False)
 
     def set_aside(self, share: Share) -> None:
-        self._aside.append(share)
+        self._set_aside.append(share)
 
     def grants(self) -> list[Grant]:
         amounts = {
@@ -43,7 +43,7 @@ class LocalEngine(Engine):
         cards = nvml.discover(self.gpus)
         self._machine = Machine(_NODE, int(amounts[MEMORY]), {card.id: card.uuid for card in cards})
         units = {name: to_units(name, amount) for name, amount in amounts.items()}
-        rest = self._beyond_aside(Share(_NODE, units, {card.id: WHOLE for card in cards}))
+        rest = self._without_set_aside(Share(_NODE, units, {card.id: WHOLE for card in cards}))
         exclusive = frozenset(card.id for card in cards if card.exclusive)
         return [Grant(_NODE, rest.amounts, rest.gpus, exclusive)]
 
@@ -55,18 +55,18 @@ class LocalEngine(Engine):
             self._agent.handle(message)
 
     def poll(self, timeout: float) -> list[FromEngine]:
-        heard: list[FromEngine] = []
+        messages: list[FromEngine] = []
         for message in self._agent.poll(timeout) if self._agent else ():
             if not isinstance(message, ExternalMemory):
-                heard.append(message)
+                messages.append(message)
             elif self.wait_for_memory:
-                heard.append(ExternalMemory(self._beyond_aside(message.share)))
-        return heard
+                messages.append(ExternalMemory(self._without_set_aside(message.share)))
+        return messages
 
     def close(self) -> None:
         agent, self._agent = self._agent, None
         if agent:
             agent.close()
 
-    def _beyond_aside(self, share: Share) -> Share:
-        return functools.reduce(Share.beyond, self._aside, share)
+    def _without_set_aside(self, share: Share) -> Share:
+        return functools.reduce(Share.beyond, self._set_aside, share)

@@ -1,1 +1,1 @@
-"""How processes talk to each other: channels, TLS, and a link that survives a break."""
+"""How processes talk to each other: channels, TLS, and links that survive a reconnect."""

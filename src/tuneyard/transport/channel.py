@@ -61,7 +61,7 @@ class Channel(Generic[T]):
                 self._outgoing.popleft()
 
     def receive(self, wait: bool = False) -> list[T]:
-        """Every message that has arrived. With `wait`, at least one, unless the peer has gone."""
+        """Every message that has arrived. With `wait`, at least one, unless the peer has closed."""
         messages: list[T] = []
         while not self.ended:
             size = self._read(wait and not messages)

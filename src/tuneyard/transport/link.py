@@ -1,6 +1,6 @@
-"""The connection between a driver and a remote agent: TLS, and nothing lost over a short break.
+"""The TLS link between a driver and a remote agent, which loses no message when it reconnects.
 
-Each end runs on a thread of its own, so that it stays alive while its owner is busy.
+Each end runs on its own thread, so that heartbeats go on while its owner is busy.
 """
 
 import asyncio
@@ -18,17 +18,20 @@ from tuneyard.transport import tls
 
 AGENT_TIMEOUT = 30.0
 DRIVER_PATIENCE = 45.0
-"""Seconds without contact. The agent ends its trials first, so that none ever runs twice."""
+"""Seconds without contact until each side gives up.
+
+The agent's time is shorter, so it has ended its trials before the driver starts them elsewhere.
+"""
 
 _HEARTBEAT_INTERVAL = 1.0
 _READ_TIMEOUT = 10.0
 _FRAME = struct.Struct("!IQ")
-"""The payload's length, and how many payloads the sender has received. Empty ones do not count."""
+"""The payload's length, and how many payloads the sender has received. Heartbeats are empty."""
 _CONNECTION_ERRORS = (OSError, EOFError)
 
 
 class Stream:
-    """One agent's stream of payloads in both directions, over whichever connection it has now."""
+    """The payloads to and from one agent. Unconfirmed ones are sent again after a reconnect."""
 
     def __init__(self, deliver: Callable[[bytes], None]) -> None:
         self.heard_at = time.monotonic()
@@ -51,7 +54,7 @@ class Stream:
             writer.transport.abort()
 
     async def run(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Carry on over this connection until it breaks."""
+        """Send and receive over this connection until it breaks."""
         self.disconnect()
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
@@ -96,6 +99,8 @@ class Stream:
 
 
 class _Endpoint:
+    """An end of a link, with the thread that runs its event loop."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(

@@ -1,4 +1,4 @@
-"""Many channels on one thread, none of which can block it."""
+"""Serving many channels from one thread."""
 
 import selectors
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class ChannelSelector:
+    """Waits on many channels, and calls back when one can be read. No peer can block it."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 

@@ -1,8 +1,8 @@
 """Python values over a socket, for calls to a service.
 
-A large array goes from its own memory straight into the receiver's. Shared memory would spare the
-kernel one copy, but takes three times as long, since each of its small pages is allocated, mapped
-and freed in turn.
+A large array is sent straight from its own memory, without passing through a pickle. Shared
+memory would save one copy, but takes three times as long, because each of its small pages has to
+be allocated, mapped and freed.
 """
 
 import io
@@ -71,7 +71,7 @@ def send(connection: socket.socket, message: Pickled) -> None:
 
 
 def receive(connection: socket.socket) -> Pickled:
-    """Raises `ConnectionError` if the peer has gone."""
+    """Raises `ConnectionError` if the peer has closed the connection."""
     size, count = _HEADER.unpack(_read(connection, _HEADER.size))
     message = Pickled(_read(connection, size))
     for _ in range(count):
@@ -123,5 +123,5 @@ def _read(connection: socket.socket, size: int) -> bytearray:
 def _fill(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         if not (count := connection.recv_into(rest)):
-            raise ConnectionResetError("The peer has gone.")
+            raise ConnectionResetError("The peer has closed the connection.")
         rest = rest[count:]

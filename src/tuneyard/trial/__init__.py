@@ -1,1 +1,1 @@
-"""What runs inside a trial's process."""
+"""What runs inside the process of a trial, a worker or a service."""

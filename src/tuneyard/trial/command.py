@@ -19,8 +19,12 @@ _TICK = 0.05
 
 
 def job(config: dict[str, Any]) -> dict[str, int]:
-    """`config` has the "command", the "signal" for a recall, and the caller's "socket"."""
-    context.get_checkpoint()  # Where it goes on from is the command's own business.
+    """Run a command, and run it again after each recall that ends it.
+
+    `config` has the "command", the "signal" that announces a recall, and the "socket" on which
+    the caller passes its terminal and its signals.
+    """
+    context.get_checkpoint()  # Marks the trial as resumable. The command keeps its own state.
     while (status := _run(config)) is None:
         with tempfile.TemporaryDirectory() as nothing:
             context.report({}, checkpoint=Checkpoint(nothing))
@@ -28,10 +32,11 @@ def job(config: dict[str, Any]) -> dict[str, int]:
 
 
 def _run(config: dict[str, Any]) -> int | None:
-    """Its exit status, or None if it left for a recall."""
+    """Run the command once. Return its exit status, or None if a recall ended it."""
     with contextlib.ExitStack() as stack:
         connection, streams = None, [subprocess.DEVNULL, 1, 2]
-        with contextlib.suppress(ConnectionRefusedError):  # On another node, the log stands in.
+        # The caller cannot be reached from another node. Output then goes to the trial's log.
+        with contextlib.suppress(ConnectionRefusedError):
             connection = stack.enter_context(wire.connect(config["socket"]))
             streams = list(socket.recv_fds(connection, 1, 3)[1])
             for stream in streams:
@@ -48,7 +53,7 @@ def _run(config: dict[str, Any]) -> int | None:
             os.write(streams[2], f"tuneyard: {config['command'][0]}: {error.strerror}\n".encode())
             return 127 if isinstance(error, FileNotFoundError) else 126
         recalled = ended_by_user = False
-        # After a recall, what a wrapper script has started still gets its time to save.
+        # After a recall, wait for the whole group: a wrapper script's children may still be saving.
         while process.poll() is None or (recalled and _group_is_alive(process.pid)):
             readable = select.select([connection] if connection else [], [], [], _TICK)[0]
             numbers = list(connection.recv(64)) if readable and connection else []
@@ -64,7 +69,7 @@ def _run(config: dict[str, Any]) -> int | None:
 
 
 def _group_is_alive(group: int) -> bool:
-    """Its orphans have become our children."""
+    """Whether a process group has members. Its orphans have become this process's children."""
     try:
         os.waitpid(-group, os.WNOHANG)
     except ChildProcessError:

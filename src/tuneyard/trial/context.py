@@ -1,4 +1,4 @@
-"""What a trainable calls."""
+"""The functions that a trainable calls: reporting, loading checkpoints, and asking about itself."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) 
 
 
 def get_checkpoint() -> Checkpoint | None:
-    """The checkpoint to go on from, or None if the trial starts from nothing."""
+    """The checkpoint to resume from, or None if the trial starts from the beginning."""
     if (session := Session.current) is None:
         return None
     session.can_resume = True
@@ -33,7 +33,7 @@ def get_checkpoint() -> Checkpoint | None:
 
 
 def should_checkpoint() -> bool:
-    """Whether the trial is wanted off its resources, and a checkpoint would let it go."""
+    """Whether the trial's resources are needed elsewhere, so that it should save now."""
     return Session.current is not None and Session.current.checkpoint_wanted()
 
 
@@ -57,6 +57,6 @@ class TuneContext:
         return Session.current.assignment.folder if Session.current else None
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
-        """In a worker or a service, its own."""
+        """The current share. In a worker or a service, that process's own."""
         bundles = Session.current.share.bundles if Session.current else None
         return PlacementGroupFactory(bundles) if bundles else None

@@ -18,6 +18,7 @@ from tuneyard.trial.messages import Imported
 
 @functools.cache
 def library_folders() -> tuple[str, ...]:
+    """The folders whose modules count as installed libraries."""
     folders = [
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
@@ -29,11 +30,12 @@ def library_folders() -> tuple[str, ...]:
 
 
 def is_library(name: str, own_package: str) -> bool:
+    """Whether an imported module is installed, and outside the trainable's own package."""
     package = name.partition(".")[0]
     if package in (own_package, "__main__") or name.endswith(".__main__"):
         return False
     try:
-        # Not getattr, which would set a lazily loaded module loading.
+        # Not getattr, which would make a lazily loaded module load.
         spec = object.__getattribute__(sys.modules[name], "__spec__")
     except (KeyError, AttributeError):
         return False
@@ -68,7 +70,8 @@ def _defining_module(value: Any) -> str | None:
 class ImportWatch:
     """Notes what a trial imports, up to the moment when its own code changes the environment.
 
-    A library imported after that may have read the change, and would miss it in the template.
+    A library that is imported later may read the changed variable, which it would not see if it
+    were preloaded in the template.
     """
 
     def __init__(self, own_package: str) -> None:
@@ -87,6 +90,7 @@ class ImportWatch:
         os.putenv = watched_putenv
 
     def new_imports(self) -> Imported | None:
+        """The libraries that have been imported since the last call, if there are any."""
         if len(sys.modules) == len(self._known):
             return None
         names = [name for name in list(sys.modules) if name not in self._known]
@@ -99,7 +103,7 @@ class ImportWatch:
         )
 
     def _by_library_import(self, frame: FrameType | None) -> bool:
-        """Whether a library is being imported, and so would make the change in the template too."""
+        """Whether a library's import makes the change, and so would make it in the template too."""
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         return bool(frame and is_library(frame.f_globals.get("__name__", ""), self._own_package))

@@ -1,4 +1,4 @@
-"""A trial's memory as seen from inside: its peaks, its cap, and running out."""
+"""Memory from inside a trial: measuring peaks, capping PyTorch, and recognising out-of-memory."""
 
 import contextlib
 import re
@@ -39,7 +39,7 @@ def ran_out_of(error: BaseException) -> str | None:
 
 
 class Allocator:
-    """Holds PyTorch's CUDA allocator to the share, and imports and initialises nothing to do it."""
+    """Limits PyTorch's CUDA allocator to the share, without importing torch or starting CUDA."""
 
     def __init__(self) -> None:
         self._caps: Sequence[float] = ()
@@ -49,7 +49,7 @@ class Allocator:
         self._caps = caps
         if cuda := _running_cuda():
             self._apply()
-            cuda.empty_cache()  # A lower cap alone gives nothing back.
+            cuda.empty_cache()  # Lowering the cap frees no memory by itself.
         elif not self._hooked and any(cap < 1 for cap in caps):
             self._hooked = True
             after_import("torch", lambda torch: torch.cuda._lazy_call(self._apply))

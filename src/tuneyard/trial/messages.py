@@ -1,4 +1,4 @@
-"""What a trial's process and its agent say to each other."""
+"""The messages between the process of a trial, worker or service and its agent."""
 
 from msgspec import Struct, msgpack
 
@@ -9,10 +9,12 @@ from tuneyard.model.trial import Failure, Progress
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """The base of all messages. Each is encoded as its class name and then its fields."""
 
 
 class SetShare(Message, frozen=True):
+    """The resources that the process may use from now on."""
+
     bundles: list[dict[str, float]]
     gpus: dict[str, int]
     caps: list[float] = []
@@ -20,21 +22,25 @@ class SetShare(Message, frozen=True):
 
 
 class AsWorker(Message, frozen=True):
+    """Makes a process one of a trial's workers."""
+
     rank: int
     world_size: int
     local_rank: int
     local_world_size: int
     folder: str
-    """Holds the function, and takes the results."""
+    """Where the worker reads its function and writes its return value."""
 
 
 class AsService(Message, frozen=True):
+    """Makes a process a service, which listens on the local socket of this name."""
+
     instance: str
     socket: str
 
 
 class Assignment(Message, frozen=True):
-    """The first message: all that sets this attempt apart from the experiment's others."""
+    """The first message to a process: which trial it runs, and from where."""
 
     trial_id: str
     trial_name: str
@@ -44,38 +50,40 @@ class Assignment(Message, frozen=True):
     checkpoint: str | None
     progress: Progress
     measured: bool
-    """Its share is sized by what it uses."""
+    """Its share is "auto", so its use of memory is measured."""
     share: SetShare
     role: AsWorker | AsService | None = None
     node: str = ""
     host: str = "127.0.0.1"
-    """Where other nodes reach this one. The agent fills both in."""
+    """The address at which other nodes reach this one. The agent fills in `node` and `host`."""
 
 
 class Continue(Message, frozen=True):
+    """The answer to a report: it is stored, and training goes on."""
+
     checkpoint: str | None = None
-    """Where the checkpoint that was just reported now lies."""
+    """The final path of the checkpoint that was just reported."""
     checkpoint_wanted: bool = False
 
 
 class SaveNow(Message, frozen=True):
-    pass
+    """Asks a class trainable that is waiting in a report to write a checkpoint."""
 
 
 class Exit(Message, frozen=True):
-    pass
+    """Tells the process to unwind its code and exit."""
 
 
 class CheckpointWanted(Message, frozen=True):
-    pass
+    """Makes `should_checkpoint()` true, because the trial's resources are needed elsewhere."""
 
 
 class DiskGranted(Message, frozen=True):
-    pass
+    """The answer to a `DiskRequest`: the checkpoint may be written."""
 
 
 class Usage(Struct, frozen=True, array_like=True):
-    """What only the process itself can know, in bytes. Polling from outside would miss peaks."""
+    """Memory use in bytes, as the process itself sees it. Polling from outside misses peaks."""
 
     peak_resident: int
     torch_peak: int = 0
@@ -83,6 +91,8 @@ class Usage(Struct, frozen=True, array_like=True):
 
 
 class Staged(Struct, frozen=True, array_like=True):
+    """A checkpoint in a hidden folder of the trial's, which the driver publishes by renaming."""
+
     name: str
     size: int
 
@@ -95,62 +105,75 @@ class Report(Message, frozen=True):
     staged: Staged | None
     usage: Usage | None = None
     can_save: bool = False
+    """It writes a checkpoint when it is sent `SaveNow`."""
     can_resume: bool = False
-    """It has looked for a checkpoint, so a new attempt would go on from one."""
+    """It has looked for a checkpoint to load, so a new attempt would resume from one."""
     last: bool = False
-    """The trainable has returned, so there is nothing to go on with."""
+    """This is the trainable's return value, so the trial does not wait for an answer."""
 
 
 class Imported(Message, frozen=True):
-    """Libraries that later trials could find already loaded."""
+    """The libraries that a trial has imported, which a template can preload for later trials."""
 
     modules: list[str]
     unsafe: list[str]
-    """Packages that it imported after changing its environment."""
+    """Packages not to preload, because the trial changed its environment before importing them."""
 
 
 class DiskRequest(Message, frozen=True):
+    """Asks for room in the disk budget before a checkpoint is written."""
+
     size: int | None
-    """Of the checkpoint that it is about to write, where that is known beforehand."""
+    """The checkpoint's size in bytes, if that is known beforehand."""
 
 
 class TrialWarning(Message, frozen=True):
-    """Something for the user to hear, once. It follows the trial's name."""
+    """A warning to show the user once. The text continues a sentence that names the sender."""
 
     text: str
 
 
 class DiskFull(Message, frozen=True):
+    """Storage is full or broken. The driver ends the run, and counts no trial as failed."""
+
     cause: str
 
 
 class ResourceSpec(Struct, frozen=True, array_like=True):
+    """What a worker or service asks for: in the core's units, and as the user wrote it."""
+
     request: Request
     bundles: list[dict[str, float]]
 
 
 class WorkersRequest(Message, frozen=True):
+    """Asks for a group of workers that start together, one for each entry of `demands`."""
+
     demands: list[ResourceSpec]
     folder: str | None
-    """None asks only for the room, since Ray itself will start the processes."""
+    """Holds their function. None asks only for the resources, since Ray starts the processes."""
 
 
 class StopWorkers(Message, frozen=True):
-    """End whichever workers are left. The answer comes when the trial has its CPU back."""
+    """Ends whichever workers are left. The answer comes when the trial has its CPU back."""
 
 
 class ServiceRequest(Message, frozen=True):
+    """Asks for a service's address, and for the service to be started if it is not running."""
+
     name: str
     scope: str
     kind: str | None = None
-    """Its class, with `demand`. A handle that has lost its connection names `instance` instead."""
+    """The name of its class. A handle that has lost its connection gives `instance` instead."""
     demand: ResourceSpec | None = None
     payload: str | None = None
-    """The file with its class and arguments. It is written only once the service proves absent."""
+    """A file with its class and arguments. It is sent only after an answer that there is none."""
     instance: str | None = None
 
 
 class Address(Struct, frozen=True, array_like=True):
+    """Where a service listens: a socket for its own node, and a host and port for other nodes."""
+
     instance: str
     socket: str
     node: str
@@ -158,59 +181,64 @@ class Address(Struct, frozen=True, array_like=True):
 
 
 class ServiceReady(Message, frozen=True):
-    """A service is made, and takes calls."""
+    """A service's constructor has returned, and it takes calls."""
 
     address: Address
     saves: bool
+    """It has `save_checkpoint` and `load_checkpoint`, so it can be restarted."""
 
 
 class Answer(Message, frozen=True):
-    """To a request. For a service, neither field means that it is absent."""
+    """The answer to a request for workers or a service. With no address, the service is absent."""
 
     address: Address | None = None
     failure: Failure | None = None
 
 
 class WorkerReady(Message, frozen=True):
-    """From each worker with its own host and a free port; then to all, with those of rank 0."""
+    """Each worker sends its host and a free port. Then the trial sends rank 0's to all of them."""
 
     host: str
     port: int
 
 
 class WorkerReported(Message, frozen=True):
+    """A worker has called `report()`, and waits."""
+
     metrics: Metrics | None
     size: int | None
-    """Of its part of a checkpoint, if it has one."""
+    """The size of its part of a checkpoint, if it has one."""
     can_resume: bool
 
 
 class StagePart(Message, frozen=True):
-    """To a worker with the folder for its part, and back once that is written."""
+    """Tells a worker where to write its part of a checkpoint. It sends this back when done."""
 
     folder: str
 
 
 class WorkerExited(Message, frozen=True):
+    """The driver tells a trial that one of its workers has exited."""
+
     failure: Failure | None
 
 
 class WorkerMessage(Message, frozen=True):
-    """Between a trial and its worker of this rank."""
+    """A message between a trial and its worker of this rank, which the driver relays."""
 
     rank: int
     body: WorkerReady | WorkerReported | StagePart | WorkerExited | Continue
 
 
 class Ended(Message, frozen=True):
-    """The trainable is over, and the process is about to exit."""
+    """The user's code has ended, and the process is about to exit."""
 
     outcome: Outcome
     failure: Failure | None = None
     usage: Usage | None = None
     ran_out_of: str | None = None
     terminated: bool = False
-    """It was sent TERM, and handled that."""
+    """It was sent SIGTERM, which a handler of the user's caught."""
 
 
 ToTrial = (

@@ -1,4 +1,4 @@
-"""Tune's automatic result keys."""
+"""The keys that Ray Tune adds to every result, such as `training_iteration` and `time_total_s`."""
 
 import os
 import socket
@@ -18,6 +18,8 @@ _SUMS = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "episod
 
 
 class ProgressTracker:
+    """Counts a trial's steps and times them, leaving out the time that it spends waiting."""
+
     def __init__(self, trial_id: str, start: Progress, host: str = "127.0.0.1") -> None:
         self.progress = start
         self._start = start
@@ -27,15 +29,15 @@ class ProgressTracker:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """Leave the time since the last result out of the next one's."""
+        """Start timing the next step."""
         self._since = time.perf_counter()
 
     def skip(self, seconds: float) -> None:
-        """Leave a wait for room out of the step's time."""
+        """Leave a wait for resources out of this step's time."""
         self._since += seconds
 
     def stop_clock(self) -> None:
-        """End the step here. A wait for disk space that follows is not the trial's time."""
+        """End the step here, so that a wait for disk space is not counted in it."""
         self._took = time.perf_counter() - self._since
 
     def add_automatic_keys(self, metrics: Metrics) -> Metrics:

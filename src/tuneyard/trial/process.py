@@ -1,4 +1,4 @@
-"""The life of a forked process: made to look newly started, and ended as a program ends."""
+"""The main function of a forked process, which starts and exits like an ordinary program."""
 
 import atexit
 import contextlib
@@ -35,12 +35,12 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
         imports.start()
         Session.current = session
         ended = runner.run(session, main)
-        # A child that the trainable forked comes through here too, if it falls off the end.
+        # A child that the trainable forked also gets here, if it returns instead of exiting.
         if os.getpid() == session.pid:
             session.send(ended)
         status = int(ended.outcome is Outcome.RAISED)
         _run_exit_handlers()
-    except Dismissed:  # A worker, while it waited for the others to start.
+    except Dismissed:  # A worker was stopped while it waited for the others to start.
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -51,9 +51,10 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
 def _start_session(
     channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
 ) -> tuple[Session, Callable[[], None]]:
+    """Read the assignment, and return the session and the function to run in it."""
     rest = channel.receive(wait=True)
     if not (rest and isinstance(assignment := rest.pop(0), messages.Assignment)):
-        os._exit(1)  # The agent has gone.
+        os._exit(1)  # The agent has died, or has cancelled this attempt.
     start = channel, program, imports, assignment, rest
     match assignment.role:
         case messages.AsWorker():
@@ -69,6 +70,7 @@ def _start_session(
 
 
 def _reset_process(program: Program, assignment: messages.Assignment) -> None:
+    """Replace the template's output files, directory and signal handlers with the attempt's."""
     for target, path in enumerate(log_paths(program, assignment), start=1):
         if os.path.dirname(path) != assignment.folder:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -78,7 +80,7 @@ def _reset_process(program: Program, assignment: messages.Assignment) -> None:
     if program.start_in_trial_folder:
         os.chdir(assignment.folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Slurm sends TERM to every process of a job. The driver or the agent acts on it for all.
+    # Slurm sends SIGTERM to every process of a job. Only the driver or the agent should act on it.
     signal.signal(
         signal.SIGTERM, ignore_sigterm if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL
     )
@@ -86,7 +88,7 @@ def _reset_process(program: Program, assignment: messages.Assignment) -> None:
 
 
 def _run_exit_handlers() -> None:
-    """Do what a program relies on at exit, without the cost of tearing down every module."""
+    """Join threads, run `atexit` and close files, without the cost of tearing down every module."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # The template froze its objects, so these are only the trial's own.
@@ -94,7 +96,7 @@ def _run_exit_handlers() -> None:
     for file in [*files, sys.stdout, sys.stderr]:
         with contextlib.suppress(Exception):
             file.flush()
-    # A compressed file writes its ending on close, into a plain file that must still be open.
+    # Close plain files last, because a compressed file writes its trailer into one on close.
     for file in sorted(files, key=lambda file: type(file).__module__ == "_io"):
         with contextlib.suppress(Exception):
             file.close()

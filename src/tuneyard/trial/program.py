@@ -1,4 +1,4 @@
-"""The user's program as a trial needs it: the trainable, and the setting it was started in."""
+"""What a trial needs of the user's program: the pickled trainable, `sys.path`, and the like."""
 
 import importlib
 import mmap
@@ -21,25 +21,29 @@ _SMALL_BUFFER = 1 << 16
 _OFFSET = struct.Struct("!Q")
 
 SET_UP: list[str] = []
-"""What this process has installed that its trials need as well."""
+"""Modules whose `install()` this process has run, and which its trials must run too."""
 
 
 class Program(Struct, frozen=True, kw_only=True):
+    """What all the attempts of one experiment have in common."""
+
     payload: str
     """The file that holds the pickled trainable."""
     experiment: str = ""
     libraries: list[str] = []
     """Installed modules that the trainable is known to need."""
     own_package: str = ""
+    """The trainable's package, which is never preloaded, even if it is installed."""
     start_in_trial_folder: bool = False
     logs: tuple[str, str] = ("output.log", "output.log")
     checkpoint_frequency: int = 0
     asks_for_disk: bool = False
-    """Checkpoints have a budget, so a trial needs leave to write one."""
+    """Checkpoints have a disk budget, so a trial must ask before it writes one."""
     books_memory: bool = False
+    """Trials reserve host memory, so the agent measures how much other programs hold."""
     environment: dict[str, str] = {}
     secret: bytes | None = None
-    """The certificate and key by which processes on different nodes know each other."""
+    """The certificate and key with which processes on different nodes authenticate."""
     set_up: list[str] = []
     """Modules whose `install()` every interpreter of this program runs first."""
     launch_folder: str
@@ -87,7 +91,7 @@ def launch_setting() -> dict[str, Any]:
 def write_payload(value: Any, what: str, path: Path) -> list[str]:
     """Pickle a value once for all its processes, and return the modules that it refers to.
 
-    Large arrays follow the pickle as they are, so that trials map them and share their memory.
+    Large arrays are stored raw after the pickle, so that trials can map them and share the memory.
     """
     buffers: list[memoryview] = []
     with path.open("wb") as file:
@@ -105,6 +109,7 @@ def write_payload(value: Any, what: str, path: Path) -> list[str]:
 
 
 def read_payload(path: str) -> Any:
+    """Load what `write_payload` wrote. Its large arrays are mapped copy-on-write."""
     with open(path, "rb") as file:
         view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     (index,) = _OFFSET.unpack(view[-_OFFSET.size :])

@@ -9,7 +9,7 @@ from tuneyard.trial.messages import ResourceSpec
 
 
 def as_resource_spec(resources: Any) -> ResourceSpec:
-    """Unlike a trial, a worker or a service may reserve nothing."""
+    """Check and convert a request. Unlike a trial, a worker or service may reserve nothing."""
     if isinstance(resources, Mapping) and not any(resources.values()):
         return ResourceSpec(Request(), [])
     placement = as_placement(resources)

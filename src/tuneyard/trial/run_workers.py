@@ -1,4 +1,4 @@
-"""A trial's side of its workers: it gathers their reports, and passes them on as its own."""
+"""`run_workers`: a trial starts workers, collects their reports, and passes them on as its own."""
 
 import contextlib
 import functools
@@ -81,11 +81,15 @@ def _by_rank(count: int | None, resources: Any) -> Sequence[Resources]:
 
 
 class _WorkerFailedError(Exception):
-    pass
+    """Ends the wait for the other workers as soon as one has failed."""
 
 
 class _WorkerGroup:
-    """The n-th reports of all ranks belong together. Rank 0 waits for others only to save."""
+    """The trial's side of one call of `run_workers`.
+
+    The n-th reports of all ranks form one result. Rank 0 waits for the others only when it reports
+    a checkpoint, since they may have parts of it.
+    """
 
     def __init__(self, session: Session, size: int) -> None:
         self._session = session
@@ -120,7 +124,7 @@ class _WorkerGroup:
             raise self._likeliest_cause()
 
     def _likeliest_cause(self) -> Exception:
-        """The peers of a worker that fails lose their connections, and may exit first."""
+        """The error to raise. When a worker fails, its peers lose contact and fail too."""
         failures = self._failures
         first, *others = sorted(
             failures, key=lambda rank: bool(_PEER_LOST.search(failures[rank].summary))
@@ -154,6 +158,7 @@ class _WorkerGroup:
                 self._staging.remove(rank)
 
     def _answer(self) -> None:
+        """Pass on rank 0's report if it is complete, and let the ranks that are done go on."""
         session, rank_zero = self._session, self._waiting.get(0)
         behind = [rank for rank in self._alive if self._counts[rank] < self._counts[0]]
         if rank_zero and (rank_zero.size is None or not behind):
@@ -192,7 +197,7 @@ class _WorkerGroup:
             self._waiting[rank] = WorkerReported(None, None, False)
 
     def _gather(self, ranks: list[int], folder: Path) -> bool:
-        """Have all write their parts at once, and join them. In a clash the lower rank wins."""
+        """Have the ranks write their parts at once, and merge them. The lower rank's file wins."""
         parts = {rank: folder / f"{STAGING_PREFIX}{rank}" for rank in sorted(ranks, reverse=True)}
         self._staging = set(parts)
         for rank, part in parts.items():

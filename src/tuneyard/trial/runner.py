@@ -1,4 +1,4 @@
-"""Running a trainable of any form, and telling how it ended."""
+"""Running a function, generator or class trainable, and describing how it ended."""
 
 import contextlib
 import functools
@@ -114,6 +114,7 @@ def _as_metrics(value: Any) -> Mapping[str, Any]:
 
 
 def describe(error: BaseException, launch_folder: str) -> Failure:
+    """Print an error to the log, and pack it for the driver without tuneyard's own frames."""
     if isinstance(error, OSError) and (found := _in_launch_folder(error, launch_folder)):
         error.add_note(
             f"{found!r} is in the launch directory, {launch_folder}, but a trial starts in its "
@@ -138,7 +139,7 @@ def describe(error: BaseException, launch_folder: str) -> Failure:
 
 
 def _in_launch_folder(error: OSError, launch_folder: str) -> str | None:
-    """A relative path that the error names, which is missing here but there."""
+    """A relative path in the error that is missing here but exists in the launch directory."""
     # Many libraries put the name only in their message.
     named = [error.filename] if error.filename else re.findall(r"[^\s'\"`:,()]+", str(error)[:500])
     for name in named:

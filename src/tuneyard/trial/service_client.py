@@ -27,7 +27,7 @@ _found: dict[tuple[str, str], Answer] = {}
 
 
 class Directory(Protocol):
-    """Whoever knows the services, as this process can reach them."""
+    """Looks services up, and starts them. It is the driver, or the way to it from a trial."""
 
     @property
     def folder(self) -> str:
@@ -37,6 +37,8 @@ class Directory(Protocol):
 
 
 class _AgentDirectory:
+    """The directory of a trial, worker or service, which asks the driver through its agent."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self.folder = session.assignment.folder
@@ -44,9 +46,9 @@ class _AgentDirectory:
     def ask(self, wanted: ServiceRequest) -> Answer:
         began, key = time.perf_counter(), (wanted.name, wanted.scope)
         if isinstance(self._session.assignment.role, AsService):
-            # It could come to wait for the very trials, or the callback, that wait for it.
+            # It could deadlock with the trials, or the callback, that are waiting for it.
             raise ServiceError(f"A service cannot look for {wanted.name!r}. Pass it a live handle.")
-        if self._session.dismissed:  # Its clean-up can still use those that it knows.
+        if self._session.dismissed:  # Its clean-up code may use services found earlier.
             if key not in _found or wanted.instance:
                 raise ServiceError(f"A trial that is ending cannot look for {wanted.name!r}.")
             return _found[key]
@@ -59,7 +61,7 @@ class _AgentDirectory:
 
 
 in_driver: Callable[[], Directory] | None = None
-"""The layer above puts the driver's directory here."""
+"""Returns the directory for the driver's own process. The driver sets this on import."""
 
 
 def find_service(
@@ -95,7 +97,7 @@ def find_service(
 
 
 def own_directory() -> Directory | None:
-    """None in a process that is neither a trial's, a worker's nor a service's."""
+    """The directory of this trial, worker or service. None in any other process."""
     return _AgentDirectory(Session.current) if Session.current else None
 
 
@@ -121,7 +123,7 @@ class ServiceHandle:
         return f"<service {self._name!r}>"
 
     def _own_connection(self) -> "_Connection":
-        """A forked child must not share its parent's."""
+        """This process's connection. A forked child must not use its parent's."""
         if (connection := self._connections.get(os.getpid())) is None:
             connection = self._connections.setdefault(
                 os.getpid(), _Connection(self._name, self._scope, self._address)
@@ -130,6 +132,8 @@ class ServiceHandle:
 
 
 class Method:
+    """A method of a service. Calling it waits for the result."""
+
     def __init__(self, handle: ServiceHandle, name: str) -> None:
         self._handle, self._name = handle, name
 
@@ -167,7 +171,7 @@ class _Connection:
                 assert self._connection
                 reply = wire.receive(self._connection)
             except BaseException as error:
-                # Its reply, should one still come, must not be taken for the next call's.
+                # Otherwise a late reply to this call would be taken for the next call's.
                 self._disconnect()
                 if isinstance(error, OSError):
                     raise ServiceError(
@@ -208,7 +212,7 @@ class _Connection:
                 raise ServiceError(f"The service {self._name!r} is not running.")
             wanted = ServiceRequest(self._name, self._scope, instance=self._address.instance)
             before, self._address = self._address, _address(directory.ask(wanted))
-            if self._address == before:  # The driver may be about to hear of its death.
+            if self._address == before:  # The driver may not know yet that it has died.
                 if time.monotonic() > deadline:
                     raise ServiceError(f"The service {self._name!r} cannot be reached from here.")
                 time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""A service's process. Threads carry the calls, and the main thread runs them one at a time."""
+"""A service's process. Threads receive the calls, and the main thread runs them one at a time."""
 
 import contextlib
 import errno
@@ -31,6 +31,8 @@ _Call = tuple[wire.Pickled, "queue.SimpleQueue[wire.Pickled]"]
 
 
 class ServiceSession(Session):
+    """A service's session: it makes the user's object, runs calls on it, and saves its state."""
+
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         raise RuntimeError("A service cannot report. Return the values to a trial that calls it.")
 
@@ -76,13 +78,13 @@ class ServiceSession(Session):
         try:
             method, args, kwargs = call.unpack()
             result = getattr(self._instance, method)(*args, **kwargs)
-            # The next call may change it while it is still on its way.
+            # Copied, because the next call may change the result while it is being sent.
             return wire.pack((result, None), f"the result of {method}()").copy()
         except Exception as error:
             return wire.pack((None, runner.describe(error, self.program.launch_folder)), "an error")
 
     def _save(self) -> None:
-        """Write a new folder, and then turn the link to it, so that there is always a whole one."""
+        """Write a new folder and then relink to it, so that a whole checkpoint always exists."""
         if not self._unsaved:
             return
         began, store = time.monotonic(), self._store

@@ -1,4 +1,4 @@
-"""A trial's side of the conversation with its agent."""
+"""A trial's connection to its agent: reporting, staging checkpoints, and obeying the answers."""
 
 import contextlib
 import os
@@ -41,10 +41,12 @@ from tuneyard.trial.meter import ProgressTracker
 from tuneyard.trial.program import Program
 
 Writer = Callable[[Path], bool]
-"""Puts a checkpoint into a folder, and says whether there was anything to put."""
+"""Writes a checkpoint into a folder, and returns whether there was anything to write."""
 
 
 class SizedWriter(NamedTuple):
+    """A `Writer` whose checkpoint's size is known beforehand."""
+
     size: int
     write: Writer
 
@@ -57,6 +59,8 @@ class Dismissed(SystemExit):
 
 
 class Session:
+    """The state of the attempt that runs in this process, which is found in `Session.current`."""
+
     current: "Session | None" = None
 
     def __init__(
@@ -86,13 +90,13 @@ class Session:
         self.checkpoint = assignment.checkpoint
         self.tracker = ProgressTracker(assignment.trial_id, assignment.progress, assignment.host)
         self._set_share(assignment.share)
-        # Python writes the number of each handled signal here, whoever's the handler is.
+        # Python writes the number of each handled signal to this pipe, even for a user's handler.
         self._signals, writer = files.nonblocking_pipe()
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._terminated = False
 
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
-        """Send a result and return once it is safe, unless the trial is told to leave."""
+        """Send a result, and return once it is stored. Raises `Dismissed` if told to exit."""
         with self.exclusive("report()"):
             result = plain_metrics(metrics)
             self.tracker.stop_clock()
@@ -112,14 +116,14 @@ class Session:
             self._await_answer()
 
     def ask(self, request: Message) -> Answer:
-        """Make a request, and wait for as long as it takes. Call inside `turn`."""
+        """Send a request, and wait for its answer with no timeout. Call inside `exclusive`."""
         self.send(request)
         answer = self._await_answer()
         assert isinstance(answer, Answer)
         return answer
 
     def next_worker_message(self) -> WorkerMessage | Answer:
-        """Wait for word from the trial's workers, or from a worker's trial."""
+        """Wait for a message from the trial's workers or, in a worker, from its trial."""
         while not (self.worker_messages or self._inbox):
             self._sort_messages(self._channel.receive(wait=True))
         message = self._await_answer() if self._inbox else self.worker_messages.popleft()
@@ -130,7 +134,7 @@ class Session:
         return bool(self.worker_messages) or sockets.is_readable(self._channel.socket, seconds)
 
     def exit_if_asked(self) -> None:
-        """Leave, if that has been asked."""
+        """Raise `Dismissed` if an order to exit has arrived."""
         with self._lock:
             self._sort_messages(self._channel.receive())
             if self._inbox:
@@ -138,14 +142,14 @@ class Session:
 
     @contextlib.contextmanager
     def exclusive(self, call: str) -> Iterator[None]:
-        """The right to speak to the agent, which one thread has at a time."""
+        """Let only this thread talk to the agent. `call` names the user's call in errors."""
         if os.getpid() != self.pid:
             raise RuntimeError(
                 f"{call} was called in a child of the trial's process. Call it in the trainable "
                 "itself, and pass values between the two."
             )
         if self.dismissed:
-            # The trainable swallowed the exception, and would otherwise train on unheard.
+            # The trainable caught `Dismissed`, and would otherwise go on training for nothing.
             self._exit_now()
         while not self._lock.acquire(timeout=0.1):
             if self.has_workers:
@@ -177,6 +181,7 @@ class Session:
         return any(cap < 1 for cap in self.share.caps)
 
     def was_terminated(self) -> bool:
+        """Whether a SIGTERM has arrived and was handled by the user's code."""
         with contextlib.suppress(OSError):
             self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
         return self._terminated and signal.getsignal(signal.SIGTERM) is not ignore_sigterm
@@ -190,7 +195,8 @@ class Session:
         return self._checkpoint_wanted
 
     def send(self, message: Message) -> None:
-        # One look at the imports early, for long trials, and one at the end, for late imports.
+        # Check for new imports at the first report, so that the template learns early from a long
+        # trial, and at every other kind of message. Later reports skip the check for speed.
         check_imports = not isinstance(message, Report) or (
             message.progress.step == self.assignment.progress.step + 1
         )
@@ -204,6 +210,7 @@ class Session:
         self.send(Report(self.tracker.progress, result, staged, self.usage(), *abilities, last))
 
     def _await_answer(self) -> ToTrial:
+        """Wait for the answer to the last message, and obey any orders that come before it."""
         while True:
             match message := self._next_message():
                 case Continue():
@@ -227,6 +234,7 @@ class Session:
         self._allocator.cap(share.caps)
 
     def _stage(self, source: Source) -> Staged | None:
+        """Write a checkpoint to a hidden folder, for the driver to publish."""
         name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.tracker.progress.step}"
         folder = Path(self.assignment.folder, name)
         known = None
@@ -259,6 +267,7 @@ class Session:
         return self._inbox.popleft()
 
     def _sort_messages(self, messages: list[ToTrial]) -> None:
+        """Queue received messages by kind. If the agent has died, so does this process."""
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
@@ -276,13 +285,14 @@ class Session:
 
 
 def ignore_sigterm(number: int, frame: object) -> None:
-    """Not SIG_IGN, which children would inherit, so that nothing could terminate them."""
+    """Ignore SIGTERM in the trial alone. With SIG_IGN, its children would ignore it as well."""
     if Session.current and os.getpid() != Session.current.pid:
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
 
 
 def plain_metrics(metrics: Any) -> Metrics:
+    """Check a result, and convert its tensors, arrays and the like to plain values."""
     if not isinstance(metrics, Mapping):
         raise TypeError(
             f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'

@@ -51,7 +51,7 @@ class Trainable:
         """Runs at the end of each attempt."""
 
     def reset_config(self, new_config: Config) -> bool:
-        """Never called, since no process serves two configs. Subclasses may still override it."""
+        """Never called, since no process runs two trials. Subclasses may still override it."""
         return False
 
     @classmethod
@@ -86,7 +86,7 @@ class Trainable:
     def get_config(self) -> Config:
         return self.config
 
-    # The rest drives a trainable by hand, outside an experiment.
+    # The methods below are for running a trainable yourself, outside an experiment.
 
     def train(self) -> Metrics:
         self._tune_progress.restart_clock()

@@ -1,4 +1,4 @@
-"""A worker's side: it reports to its trial, which speaks for all of them."""
+"""The process of a worker that `run_workers` has started."""
 
 import os
 import socket
@@ -20,12 +20,14 @@ from tuneyard.trial.session import Session, Source, plain_metrics
 
 
 class WorkerSession(Session):
+    """A worker's session. Its reports go to its trial, which reports for the whole group."""
+
     def __init__(self, *start: Any) -> None:
         super().__init__(*start)
         role = self.assignment.role
         assert isinstance(role, AsWorker)
         self._role = role
-        # Rank 0's port stays taken until the last moment.
+        # Keep the port bound until all ranks are ready, so that no other program takes it.
         with socket.socket() as placeholder:
             placeholder.bind((self.assignment.host, 0))
             self.send(WorkerMessage(role.rank, WorkerReady(*placeholder.getsockname())))

@@ -1,4 +1,4 @@
-"""Ray Tune's names. Those that only a driver needs load on first use, so trials start lighter."""
+"""Ray Tune's names. Those that only a driver needs load on first use, so trials start faster."""
 
 from typing import TYPE_CHECKING
 

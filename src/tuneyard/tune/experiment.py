@@ -1,4 +1,4 @@
-"""The trial that schedulers and callbacks are handed."""
+"""`Trial`, the object that schedulers and callbacks receive."""
 
 from tuneyard.model.trial import Trial
 from tuneyard.tune.compat.modules import import_submodules_on_use

@@ -14,7 +14,7 @@ __all__ = ["Trainable", "with_parameters", "with_resources"]
 import_submodules_on_use(globals())
 
 _RESOURCES = "_tuneyard_resources"
-"""Holds a list of one, so that a function kept on a class does not become a method."""
+"""The attribute for a trainable's resources. They are in a list, or a function would be bound."""
 
 
 def with_parameters(trainable: Any, **kwargs: Any) -> Any:

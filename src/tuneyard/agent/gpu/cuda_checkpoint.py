@@ -1,7 +1,7 @@
 """Moves a process's GPU memory to the host and back: `probe`, `suspend PID` or `restore PID`.
 
-A program of its own, since the calls block and initialise CUDA in their caller. It prints why it
-failed, and exits with REFUSED if the target is unharmed.
+This runs as a separate program, because the calls block and initialise CUDA in their caller. On
+failure it prints the cause, and exits with REFUSED if the target process is unharmed.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ _PATTERN = 0x5A
 
 
 class RefusedError(Exception):
-    pass
+    """The NVIDIA driver refused to suspend a process, and left it as it was."""
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def restore(pid: int) -> None:
 
 
 def probe() -> None:
-    """Try the whole round on a process that we can afford to break."""
+    """Check that suspending and restoring work here, on a throwaway process."""
     _driver()
     ready, ready_writer = os.pipe()
     resume, resume_writer = os.pipe()
@@ -77,6 +77,7 @@ def probe() -> None:
 
 
 def _run_test_process(ready_writer: int, resume: int) -> None:
+    """Put a byte on the GPU, wait to be suspended and restored, and check the byte."""
     intact = False
     try:
         processes.die_with_parent()

@@ -16,14 +16,18 @@ _MAX_SLACK = 2_000_000_000
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card, or a MIG instance of one."""
+
     id: str
     """What goes into `CUDA_VISIBLE_DEVICES`."""
     uuid: str | None = None
     """None where NVML does not know the card, or cannot tell which one `id` means."""
     exclusive: bool = False
+    """Its compute mode admits only one process."""
 
 
 def discover(declared: int | None) -> list[Gpu]:
+    """The GPUs to schedule on. `declared` overrides their number, even if there are fewer."""
     mask = _inherited_mask()
     with nvml() as present:
         handles = _handles() if present else []
@@ -60,6 +64,7 @@ def nvml() -> Iterator[bool]:
 
 
 def _inherited_mask() -> list[str] | None:
+    """The entries of `CUDA_VISIBLE_DEVICES`, or None if it is not set."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:
         return None
@@ -84,7 +89,7 @@ def _all_devices(handles: list[Any]) -> list[Gpu]:
 
 def _devices_in_mask(mask: list[str], handles: list[Any]) -> list[Gpu]:
     known = _all_devices(handles)
-    # NVML counts by bus and CUDA by speed, so their numbers agree only among equal cards.
+    # NVML numbers cards by bus and CUDA by speed, so the two agree only if the cards are alike.
     same_order = (
         os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         or len({pynvml.nvmlDeviceGetName(card) for card in handles}) == 1
@@ -124,7 +129,7 @@ def _describe(handle: Any) -> Gpu:
 
 @dataclass(frozen=True)
 class Reading:
-    """A card's memory, in bytes."""
+    """One measurement of a card's memory, in bytes."""
 
     total: int
     used: int
@@ -133,12 +138,12 @@ class Reading:
 
     @property
     def slack(self) -> int:
-        """The driver and a desktop hold some memory on a card that counts as free."""
+        """How much can be in use on a card that still counts as free, as by a desktop."""
         return min(_MAX_SLACK, self.total // 10)
 
 
 def read(uuid: str) -> Reading | None:
-    """Call inside `nvml()`. None if the card cannot be read."""
+    """Measure a card, or return None if it cannot be read. Call this inside `nvml()`."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)

@@ -1,4 +1,4 @@
-"""Runs `cuda_checkpoint` for the agent, without making it wait."""
+"""Suspending and restoring GPU memory in helper processes, so that the agent never blocks."""
 
 import os
 import subprocess
@@ -20,8 +20,11 @@ _TIMEOUT = 300.0
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a probe, a suspend or a restore went."""
+
     worked: bool
     harmless: bool = True
+    """Whether the target process can go on, even if the action did not work."""
     cause: str = ""
 
 
@@ -29,17 +32,21 @@ Callback = Callable[[Verdict], None]
 
 
 class Suspender:
+    """Runs `cuda_checkpoint`, and calls back from `poll` when it has finished."""
+
     def __init__(self, path: list[str]) -> None:
         self._boot = _BOOT.format(path=path, parent=os.getpid())
         self._helpers: list[tuple[subprocess.Popen[str], float, Callback]] = []
         self._support: dict[str, Verdict | list[Callback]] = {}
-        """For each card the verdict, or those who wait for the probe to give one."""
+        """For each card, whether suspending works, or the callbacks that wait to know."""
 
     @property
     def busy(self) -> bool:
         return bool(self._helpers)
 
     def probe(self, card: str, on_done: Callback) -> None:
+        """Find out whether suspending works on a card. It is tried only once."""
+
         def probed(verdict: Verdict) -> None:
             self._support[card] = verdict
             for waiter in waiters:
@@ -56,7 +63,7 @@ class Suspender:
 
     def move(self, action: str, card: str, pid: int, on_done: Callback) -> None:
         def moved(verdict: Verdict) -> None:
-            # What this experiment's trials do with the card is not supported. Risk no other.
+            # These trials use a CUDA feature that cannot be suspended, so do not try again.
             if not verdict.worked and processes.is_running(pid):
                 self._support[card] = verdict
             on_done(verdict)

@@ -27,6 +27,8 @@ from tuneyard.trial.program import Program
 
 
 class Boot(msgspec.Struct, frozen=True):
+    """What a remote agent needs in order to connect to its driver."""
+
     address: tuple[str, int]
     secret: bytes
     name: str
@@ -38,25 +40,30 @@ class Boot(msgspec.Struct, frozen=True):
 
 
 class Serve(Message, frozen=True):
+    """The driver's first message: the program whose trials the agent will run."""
+
     program: Program
     preload: bool
     wait_for_memory: bool
 
 
 class Hello(Message, frozen=True):
+    """The agent's answer to `Serve`."""
+
     cards: list[str]
-    """The driver knows each by its place in this list."""
+    """The node's GPUs. The driver refers to each by its index in this list."""
     trouble: str = ""
+    """Why the node cannot use the experiment's folder, if it cannot."""
 
 
 class Terminated(Message, frozen=True):
-    """The agent has been signalled that its node is going."""
+    """The agent has received a signal that its node is about to be taken away."""
 
     signal: str
 
 
 class Quit(Message, frozen=True):
-    """To the agent, and back once all of its attempts are gone."""
+    """Tells the agent to exit. The agent sends it back once all of its attempts have exited."""
 
 
 ToRemote = ToAgent | Serve | Quit
@@ -70,6 +77,8 @@ _TICK = 0.1
 
 
 class _RemoteAgent:
+    """Runs an `Agent`, and carries its messages over a link to the driver."""
+
     def __init__(self, boot: Boot) -> None:
         self._boot = boot
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -95,13 +104,13 @@ class _RemoteAgent:
         if not serve:
             sys.exit(f"tuneyard agent: {self._link.cause}")
         self._link.send(msgpack.encode(Quit()))
-        with contextlib.suppress(queue.Empty):  # The driver hangs up once it has heard that.
+        with contextlib.suppress(queue.Empty):  # The driver disconnects when it gets the Quit.
             while not self._orphaned and self._inbox.get(timeout=5):
                 pass
 
     def _start(self, serve: Serve) -> Agent | None:
         program, count = serve.program, self._boot.gpus
-        # Engines count cards as CUDA does without a mask.
+        # Engines number the cards as CUDA does when this variable is not set.
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
             map(str, range(count))
         )
@@ -111,7 +120,7 @@ class _RemoteAgent:
         self._link.send(msgpack.encode(Hello(self._cards, trouble)))
         if trouble:
             return None
-        # The driver's folders count where they exist. The engine's own come after them.
+        # Imports try the driver's folders that exist on this node first, then this process's.
         path = list(
             dict.fromkeys([*filter(os.path.exists, program.path), *map(os.path.abspath, sys.path)])
         )
@@ -167,7 +176,10 @@ def _renamed(share: Share, names: dict[str, str]) -> Share:
 
 
 def _storage_trouble(folder: str, payload: str) -> str:
-    """The payload's name is random, so a folder that has it is the driver's own."""
+    """Why this node cannot use the experiment's folder, or "" if it can.
+
+    The payload's name is random, so finding it proves that the folder is the driver's.
+    """
     deadline = time.monotonic() + 3  # NFS may take a moment to show a new file.
     while not os.path.exists(payload):
         if time.monotonic() > deadline:

@@ -1,7 +1,7 @@
 """Ray inside a trial: Ray Train's workers, and tasks and actors.
 
-A trial connects as a job of its own, so Ray removes all that it made when its process ends. All
-that we use of Ray Train's internals is in this module.
+A trial connects to Ray as a separate job, so Ray removes its tasks, actors and placement groups
+when its process ends. Every use of Ray Train's internals is in this module.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ def _load(pickled: bytes) -> Any:
 
 @contextlib.contextmanager
 def _reserved_for_ray(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
-    """Wait by the same rule as `run_workers`, and then leave the room to Ray."""
+    """Reserve resources as `run_workers` does, and let Ray start its own processes on them."""
     with session.exclusive("Ray"):
         answer = session.ask(WorkersRequest([as_resource_spec(bundle) for bundle in bundles], None))
         if answer.failure:
@@ -79,6 +79,7 @@ def _reserved_for_ray(session: Session, bundles: Sequence[dict[str, float]]) -> 
 
 
 def _own_session() -> Session | None:
+    """The session, if this is a trial's main thread and it is free to ask for resources."""
     session = Session.current
     on_main = threading.current_thread() is threading.main_thread()
     if session and on_main and session.pid == os.getpid() and session.assignment.role is None:
@@ -87,7 +88,7 @@ def _own_session() -> Session | None:
 
 
 def _wrap_init(ray: Any) -> None:
-    """Ray calls this by itself at first use."""
+    """Make `ray.init` join the driver's cluster. Ray also calls it by itself on first use."""
     job, init = json.loads(os.environ[JOB_VARIABLE]), ray.init
 
     @functools.wraps(init)
@@ -103,7 +104,7 @@ def _wrap_get(ray: Any) -> None:
 
     @contextlib.contextmanager
     def lending(references: list[Any], count: int, timeout: float | None) -> Iterator[float | None]:
-        """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
+        """While the trial waits for Ray, lend its CPUs to what it waits for, as a Ray task does."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
         with contextlib.ExitStack() as stack:
             session, interval = _own_session(), _LEND_CPU_AFTER
@@ -139,6 +140,7 @@ def _wrap_get(ray: Any) -> None:
 
 
 def _unscheduled(ray: Any) -> list[dict[str, float]]:
+    """The resource requests of the tasks and actors that Ray has yet to place."""
     from ray.autoscaler.v2.sdk import get_cluster_status
 
     demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
@@ -181,7 +183,8 @@ def _wrap_fit(module: Any) -> None:
             return _relay_reports(session, lambda: fit(trainer))
 
     def without_cleaner(trainer: Any) -> list[Any]:
-        # It is a detached actor that outlives a killed fit(), and the job's end does its work.
+        # The cleaner is a detached actor that would outlive a killed fit(). It is not needed,
+        # since Ray removes the placement groups when the trial's job ends.
         cleaner = module.PlacementGroupCleanerCallback
         return [each for each in default_callbacks(trainer) if not isinstance(each, cleaner)]
 
@@ -196,7 +199,7 @@ def _listener() -> socket.socket:
 
 
 def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
-    """Run `fit` aside, so that this thread can report, and unwind if the trial is stopped."""
+    """Run `fit` on another thread, so that this one can report, and unwind if it is stopped."""
     outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def run() -> None:

@@ -1,1 +1,1 @@
-"""Older spellings of Ray Tune's API, and its other import paths. Nothing else knows of them."""
+"""Older spellings of Ray Tune's API, its other import paths, and `tuneyard run`'s redirect."""

@@ -1,4 +1,4 @@
-"""Small names that other parts of Ray, and scripts, import from Ray Tune."""
+"""Constants that scripts, and other parts of Ray, import from `ray.tune.result`."""
 
 from tuneyard.trial.meter import AUTOMATIC_KEYS
 from tuneyard.tune.compat.session import is_session_enabled

@@ -1,4 +1,4 @@
-"""What `tuneyard run` does to a script: `ray.tune` becomes ours, and the rest of Ray stays real."""
+"""For `tuneyard run`: imports of `ray.tune` get tuneyard, and the rest of Ray stays as it is."""
 
 import functools
 import importlib
@@ -42,16 +42,18 @@ def install() -> None:
         after_import("ray", functools.partial(_import_on_use, ("tune", "train", "air")))
         after_import("ray.air", functools.partial(_import_on_use, ("session", "checkpoint")))
     if has_train:
-        after_import("ray.train", _share_names)
-        after_import("ray.air", _share_names)
+        after_import("ray.train", _patch_for_tune)
+        after_import("ray.air", _patch_for_tune)
 
 
 def keep_local() -> None:
-    """Have `ray.init` only declare the capacity."""
-    after_import("ray", lambda ray: setattr(ray, "init", _declare))
+    """Make `ray.init` declare the capacity instead of starting Ray."""
+    after_import("ray", lambda ray: setattr(ray, "init", _declare_capacity))
 
 
 class _Finder:
+    """An import finder that supplies `ray.tune`, and stand-ins for what is not installed of Ray."""
+
     def __init__(self, has_ray: bool, has_train: bool) -> None:
         self._has_ray = has_ray
         self._ours = _ALWAYS_OURS + (() if has_train else _OURS_WITHOUT_TRAIN)
@@ -86,20 +88,23 @@ def _tune_module(name: str) -> ModuleType:
             raise
         parent = name.rpartition(".")[0]
         raise ModuleNotFoundError(
-            f"tuneyard does not offer {name}. What it has of that is in {parent}.", name=name
+            f"tuneyard does not offer {name}. Look for the same names in {parent}.", name=name
         ) from None
 
 
 def _train_module(name: str) -> ModuleType:
+    """A stand-in for `ray.train` or `ray.air`, with the names that Tune scripts use."""
     module = view_of(name, session)
     vars(module).update(
         {each: getattr(tune, each) for each in (*_SETTINGS, "Checkpoint", "Result")}
     )
-    vars(module).update({each: _Either(each) for each in _FUNCTIONS})
+    vars(module).update({each: _TrainFunction(each) for each in _FUNCTIONS})
     return module
 
 
 def _ray_module() -> ModuleType:
+    """A stand-in for `ray` itself, where it is not installed."""
+
     def find(name: str) -> Any:
         if name in ("tune", "train", "air"):
             return importlib.import_module(f"ray.{name}")
@@ -110,14 +115,14 @@ def _ray_module() -> ModuleType:
         __getattr__=find,
         __spec__=ModuleSpec("ray", None, is_package=True),
         __version__="2.61.0",
-        init=_declare,
+        init=_declare_capacity,
         is_initialized=lambda: False,
         shutdown=lambda: None,
     )
     return module
 
 
-def _declare(address: str | None = None, **options: Any) -> None:
+def _declare_capacity(address: str | None = None, **options: Any) -> None:
     """Stands in for `ray.init` where no Ray is started."""
     capacity = {name: options.pop(name, None) for name in ("num_cpus", "num_gpus", "resources")}
     capacity["memory"] = options.pop("_memory", None)
@@ -137,8 +142,8 @@ def _declare(address: str | None = None, **options: Any) -> None:
         )
 
 
-class _Either:
-    """One of `ray.train`'s functions: ours in a trial, and Ray's own in one of its workers."""
+class _TrainFunction:
+    """One of `ray.train`'s functions: tuneyard's in a trial, and Ray's own in a Train worker."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
@@ -164,20 +169,20 @@ def _report(metrics: Any = None, checkpoint: Any = None, **keywords: Any) -> Non
     tune.report(metrics, checkpoint=checkpoint, **keywords)
 
 
-def _share_names(module: ModuleType) -> None:
+def _patch_for_tune(module: ModuleType) -> None:
+    """Make the real `ray.train` or `ray.air` work for Tune scripts as well as for trainers."""
     for name in _FUNCTIONS if module.__name__ == "ray.train" else ():
-        setattr(module, name, _Either(name))
+        setattr(module, name, _TrainFunction(name))
     for name in _SETTINGS:
         _fall_back(getattr(module, name), getattr(tune, name))
-        if module.__name__ == "ray.air":  # No trainer takes these any more.
+        if module.__name__ == "ray.air":  # Ray's trainers no longer take these classes.
             setattr(module, name, getattr(tune, name))
     if (theirs := vars(module).setdefault("Checkpoint", tune.Checkpoint)) is not tune.Checkpoint:
         theirs.from_dict = tune.Checkpoint.from_dict  # type: ignore[attr-defined]
 
 
 def _fall_back(theirs: Any, ours: type) -> None:
-    """A Tuner can take Ray's settings too. For arguments that only Tune has, make ours instead."""
-
+    """Make one of Ray's settings classes build ours when it is given an option of Tune's."""
     only_ours = (tune.Callback, tune.CheckpointConfig, tune.FailureConfig)
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What trainables of earlier years call."""
+"""The older ways in which a trainable reports and saves, such as `tune.report(loss=...)`."""
 
 import contextlib
 import functools
@@ -55,7 +55,7 @@ def is_session_enabled() -> bool:
 
 
 def adapt(trainable: Any) -> Any:
-    """Serve a registered name, and a function that takes a `checkpoint_dir` argument."""
+    """Resolve a registered name, and wrap a function that takes a `checkpoint_dir` argument."""
     if isinstance(trainable, str):
         if trainable not in registered:
             raise TypeError(

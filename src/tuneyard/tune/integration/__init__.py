@@ -1,4 +1,4 @@
-"""Callbacks by which other libraries report."""
+"""Callbacks through which other libraries report results."""
 
 from tuneyard.tune.compat.modules import import_submodules_on_use
 

@@ -7,7 +7,7 @@ Wanted = str | Sequence[str] | Mapping[str, str] | None
 
 
 def select(found: Mapping[str, Any], wanted: Wanted) -> dict[str, Any]:
-    """A dict gives the name to report for each of the library's own."""
+    """The wanted metrics. A dict maps each name to report to the library's name for it."""
     if not wanted:
         return dict(found)
     if not isinstance(wanted, Mapping):

@@ -50,5 +50,7 @@ class TuneReportCheckpointCallback(_Callback):  # type: ignore[misc]
 
 
 class TuneReportCallback(TuneReportCheckpointCallback):
+    """Reports metrics, and saves no checkpoints."""
+
     def __init__(self, metrics: Wanted = None, on: str | Sequence[str] = "validation_end") -> None:
         super().__init__(metrics, save_checkpoints=False, on=on)

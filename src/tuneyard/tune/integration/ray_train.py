@@ -27,7 +27,7 @@ class TuneReportCallback(UserCallback):  # type: ignore[misc]
         self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any
     ) -> None:
         result = plain(metrics[0]) | ({CHECKPOINT_PATH_KEY: checkpoint.path} if checkpoint else {})
-        # A trial that is stopped hangs up, and Ray then ends this process too.
+        # A trial that is stopped closes the connection, and Ray then ends this process too.
         with contextlib.suppress(ConnectionError), wire.connect(self._socket) as line:
             wire.send(line, wire.pack(result, "the metrics"))
             wire.receive(line)

@@ -63,6 +63,8 @@ class TuneReportCheckpointCallback(xgboost.callback.TrainingCallback):  # type: 
 
 
 class TuneReportCallback(TuneReportCheckpointCallback):
+    """Reports after each round, and saves no checkpoints."""
+
     def __init__(self, metrics: Wanted = None, results_postprocessing_fn: Any = None) -> None:
         super().__init__(
             metrics, checkpoint_at_end=False, results_postprocessing_fn=results_postprocessing_fn
