@@ -247,7 +247,7 @@ def test_another_user_cannot_call_it():
         finally:
             os.seteuid(0)
         with contextlib.suppress(ConnectionError):
-            wire.send(connection, wire.Parcel(call))
+            wire.send(connection, wire.Pickled(call))
         with pytest.raises(ConnectionError):
             wire.receive(connection)
     assert counter.add() == 1
