@@ -19,6 +19,10 @@ FOLDER = "FAKE_GPU_FOLDER"
 CUDA_PATH = str(Path(__file__).with_name("fake_cuda"))
 
 
+class OutOfMemoryError(RuntimeError):
+    """Not in the fake `torch`, or unpickling it would import that into the tests' process."""
+
+
 def holdings(card=None):
     """Each live process's entry."""
     found = {}
@@ -51,6 +55,8 @@ def fault(name):
 
 
 class FakeGpus:
+    """Replaces the functions of `pynvml` with ones that describe fake cards."""
+
     def __init__(self, folder, count, exclusive=False, names=None, mig=0):
         self.folder = Path(folder)
         self.uuids = [f"GPU-{index:08d}-fake" for index in range(count)]

@@ -73,13 +73,15 @@ SAVING = """
 """
 
 
-@pytest.mark.slow
+SLOW_CASES = [
+    *(("function", how) for how in ("torch", "numpy", "sqlite", "copytree", "mmap")),
+    *((who, "numpy") for who in ("class", "worker", "service", "service call")),
+]
+
+
 @pytest.mark.parametrize(
     ("who", "how"),
-    [
-        *(("function", how) for how in ("open", "torch", "numpy", "sqlite", "copytree", "mmap")),
-        *((who, "numpy") for who in ("class", "worker", "service", "service call")),
-    ],
+    [("function", "open"), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES)],
 )
 def test_fit_raises_and_a_restore_loses_nothing(script, small_disk, who, how):
     script(SAVING).run(who, how, under=small_disk)

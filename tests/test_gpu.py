@@ -11,7 +11,7 @@ import tuneyard
 from tuneyard import tune
 from tuneyard.agent.gpu import nvml
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,7 @@ def test_a_trial_starts_only_when_other_programs_have_left_it_room(sweep, gpus, 
     assert (0, "queued", "needs 0.5 GPU; free on local: 0.37 GPU") in story(folder)
 
 
+@pytest.mark.slow
 def test_a_card_is_not_packed_beyond_what_raises_throughput(sweep, gpus, folder):
     def train(config):
         import torch
@@ -122,6 +123,7 @@ def test_a_suspend_that_fails_falls_back_to_the_checkpoint(sweep, gpus, caplog, 
     assert caplog.text.count("GPU") == 1
 
 
+@pytest.mark.slow
 def test_suspended_memory_counts_against_paused_memory(sweep, gpus, folder):
     gpus()
     space = {"sizes": [12, 12], "saves": True}

@@ -27,6 +27,7 @@ from tuneyard.agent.messages import ToProcess
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_trials_share_no_state_and_no_random_numbers(sweep):
     import random
 
@@ -119,6 +120,7 @@ def test_a_trial_ends_as_a_program_does(sweep):
     assert (files / "output.log").read_text() == "out\nerr\nchild\nfrom C\n"
 
 
+@pytest.mark.slow
 def test_a_driver_that_has_computed_in_parallel_can_still_tune(sweep):
     import torch
 
@@ -183,6 +185,7 @@ def test_a_huge_closure_is_written_once_and_is_private_to_each_trial(sweep, fold
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 2_000_000
 
 
+@pytest.mark.slow
 def test_a_file_of_the_launch_directory_is_explained(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data.csv").write_text("7")
@@ -310,6 +313,7 @@ def test_the_death_of_a_template_costs_its_trials_one_attempt(sweep, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_loader_worker_survives_the_driver(script, tmp_path, how):
     driver = script("""
         from torch.utils.data import DataLoader
@@ -338,11 +342,13 @@ IN_TEMPLATE = "os.getsid(0) == os.getppid()"
 
 
 class StopOnceExists(tune.Stopper):
-    def __init__(self, *flags):
-        self.flags = flags
+    """Stops the experiment as soon as a file exists."""
+
+    def __init__(self, flag):
+        self.flag = flag
 
     def stop_all(self):
-        return all(flag.exists() for flag in self.flags)
+        return self.flag.exists()
 
 
 @pytest.fixture

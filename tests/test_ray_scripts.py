@@ -92,6 +92,7 @@ def ray_is(request, tmp_path, monkeypatch):
     return LOCAL if request.param == "installed" else []
 
 
+@pytest.mark.slow
 def test_a_script_from_before_the_tuner(tuneyard_run, ray_is):
     output = tuneyard_run(OLD_SCRIPT, "--help", "-x", options=ray_is, status=7)
     assert "best 0.0 0.25 ['epoch']" in output
@@ -99,6 +100,7 @@ def test_a_script_from_before_the_tuner(tuneyard_run, ray_is):
     assert "The Loss" in output
 
 
+@pytest.mark.slow
 def test_the_spellings_of_air_and_train_work_in_trials_and_their_modules(
     tuneyard_run, ray_is, tmp_path
 ):
@@ -149,6 +151,7 @@ def test_a_repeater_tells_its_searcher_the_mean(sweep):
     assert heard == [{"y": 11}] * 2
 
 
+@pytest.mark.slow
 def test_the_xgboost_callback_reports_each_round_and_saves_the_model(script):
     output = script("""
         import numpy, xgboost
@@ -167,6 +170,7 @@ def test_the_xgboost_callback_reports_each_round_and_saves_the_model(script):
     assert output.endswith("True 3 3\n")
 
 
+@pytest.mark.slow
 def test_the_lightning_callback_reports_each_validation(sweep):
     def train(config):
         import lightning
@@ -236,6 +240,7 @@ print("\\nFOUND", json.dumps({
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_environment):
     ours = tuneyard_run(COMPARED, tmp_path / "ours", options=LOCAL)
     command = [sys.executable, "script.py", tmp_path / "theirs"]

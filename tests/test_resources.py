@@ -99,6 +99,7 @@ def test_a_request_that_can_never_fit_fails_at_once(sweep, resources, message):
         sweep(tune.with_resources(lambda config: 0, resources))
 
 
+@pytest.mark.slow
 def test_a_config_that_asks_too_much_fails_alone(sweep):
     def train(config):
         import torch

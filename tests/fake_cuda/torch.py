@@ -2,14 +2,12 @@
 
 import os
 
-from fake_gpu import CONTEXT, TOTAL, hold, resident
-
-
-class OutOfMemoryError(RuntimeError):
-    pass
+from fake_gpu import CONTEXT, TOTAL, OutOfMemoryError, hold, resident
 
 
 class _Cuda:
+    """Stands in for `torch.cuda`."""
+
     def __init__(self):
         self.fraction = 1.0
         self._card = None
