@@ -11,16 +11,23 @@ import threading
 import time
 from pathlib import Path
 
+import fake_gpu
 import numpy as np
 import psutil
 import pytest
+from msgspec.structs import replace
 from support import history, marked_processes, note, notes, wait_until
 
 import tuneyard
 from tuneyard import tune
 from tuneyard.agent import logs
+from tuneyard.agent.agent import Agent
+from tuneyard.agent.messages import ToProcess
+
+SLOW = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_trials_share_no_state_and_no_random_numbers(sweep):
     import random
 
@@ -113,6 +120,7 @@ def test_a_trial_ends_as_a_program_does(sweep):
     assert (files / "output.log").read_text() == "out\nerr\nchild\nfrom C\n"
 
 
+@pytest.mark.slow
 def test_a_driver_that_has_computed_in_parallel_can_still_tune(sweep):
     import torch
 
@@ -177,6 +185,7 @@ def test_a_huge_closure_is_written_once_and_is_private_to_each_trial(sweep, fold
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 2_000_000
 
 
+@pytest.mark.slow
 def test_a_file_of_the_launch_directory_is_explained(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data.csv").write_text("7")
@@ -304,6 +313,7 @@ def test_the_death_of_a_template_costs_its_trials_one_attempt(sweep, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_loader_worker_survives_the_driver(script, tmp_path, how):
     driver = script("""
         from torch.utils.data import DataLoader
@@ -320,3 +330,174 @@ def test_no_loader_worker_survives_the_driver(script, tmp_path, how):
         os.killpg(driver.pid, how)
         driver.communicate()
     wait_until(lambda: not marked_processes(tmp_path), timeout=5)
+
+
+BLOCKING_IMPORT = """
+    import ctypes, os, pathlib
+    if {condition}:
+        pathlib.Path({flag!r}).touch()
+        ctypes.PyDLL(None).sleep(1000)  # It holds the GIL, so no handler or thread can run.
+"""
+IN_TEMPLATE = "os.getsid(0) == os.getppid()"
+
+
+class StopOnceExists(tune.Stopper):
+    """Stops the experiment as soon as a file exists."""
+
+    def __init__(self, flag):
+        self.flag = flag
+
+    def stop_all(self):
+        return self.flag.exists()
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    """Shortens every grace period that the driver gives to a process which is to exit."""
+    handle = Agent.handle
+
+    def handle_impatiently(agent, message):
+        if isinstance(message, ToProcess) and message.kill_after:
+            message = replace(message, kill_after=0.2)
+        handle(agent, message)
+
+    monkeypatch.setattr(Agent, "handle", handle_impatiently)
+
+
+@pytest.mark.parametrize("importer", ["trial", "worker", "service"])
+def test_a_process_in_a_slow_import_can_be_stopped(sweep, library, tmp_path, short_grace, importer):
+    flag = tmp_path / "importing"
+    library("probe", BLOCKING_IMPORT.format(condition=True, flag=str(flag)))
+
+    class Importer:
+        def __init__(self, config=None):
+            import probe  # noqa: F401
+
+    def train(config):
+        if importer == "worker":
+            tuneyard.run_workers(Importer)
+        elif importer == "service":
+            tuneyard.service(Importer, "slow")
+        Importer()
+
+    assert sweep(train, stop=StopOnceExists(flag)).num_terminated == 1
+
+
+@pytest.mark.parametrize("next_process", ["worker", "service"])
+@pytest.mark.parametrize("exits_by_itself", [False, True])
+def test_trials_end_with_their_children_while_their_template_is_in_a_slow_import(
+    sweep, library, tmp_path, short_grace, next_process, exits_by_itself
+):
+    flag = tmp_path / "importing"
+    library("probe", BLOCKING_IMPORT.format(condition=IN_TEMPLATE, flag=str(flag)))
+
+    def train(config):
+        import probe  # noqa: F401
+
+        def exit_once_importing():
+            wait_until(flag.exists)
+            os._exit(0)
+
+        daemon = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+        tune.report({"daemon": daemon.pid})
+        if exits_by_itself:
+            threading.Thread(target=exit_once_importing).start()
+        # Before it forks this process, the template imports what the trial has imported.
+        if next_process == "worker":
+            tuneyard.run_workers(print)
+        tuneyard.service(dict, "table")
+
+    class Check(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            running.append(fake_gpu.is_alive(trial.last_result["daemon"]))
+
+    running = []
+    assert sweep(train, stop=StopOnceExists(flag), callbacks=[Check()]).num_terminated == 1
+    assert running == [False]
+
+
+@pytest.mark.parametrize("victims", ["supervisor", "its process group", "supervisor and template"])
+def test_no_descendant_outlives_a_killed_supervisor(sweep, tmp_path, victims):
+    def train(config):
+        template = psutil.Process().parent()
+        supervisor = template.parent()
+        environment = None if "template" in victims else {}
+        for detached in (False, True):
+            child = subprocess.Popen(["sleep", "100"], start_new_session=detached, env=environment)
+            note(tmp_path / "children", child.pid)
+        if victims == "its process group":
+            os.killpg(supervisor.pid, signal.SIGKILL)
+        else:
+            supervisor.kill()
+        if "template" in victims:
+            template.kill()
+        time.sleep(1000)
+
+    assert sweep(train).num_errors == 1
+    assert [fake_gpu.is_alive(pid) for (pid,) in notes(tmp_path / "children")] == [False, False]
+
+
+def draws_of_four_trials(sweep):
+    def train(config):
+        import probe
+
+        return {"draws": probe.draw(), "preloaded": os.getpid() != probe.PID}
+
+    results = sweep(train, num_samples=4, max_concurrent_trials=1)
+    assert not results.errors
+    draws = zip(*(result.metrics["draws"] for result in results), strict=True)
+    return [len(set(values)) for values in draws], results[3].metrics["preloaded"]
+
+
+def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(sweep, library):
+    library(
+        "probe",
+        """
+        import copy, os, random, secrets
+        from numpy.random import Generator, Philox, RandomState, SeedSequence, default_rng
+        PID = os.getpid()
+
+        class Subclass(random.Random):
+            pass
+
+        def seeded_later(generator):
+            generator.seed(3)
+            return generator
+
+        UNSEEDED = [
+            *(random.Random(), Subclass(), random.Random(secrets.randbits(64))),
+            *(default_rng(), RandomState(), Generator(Philox()), default_rng().spawn(1)[0]),
+        ]
+        SEEDED = [
+            *(random.Random(0), seeded_later(random.Random()), copy.deepcopy(random.Random(1))),
+            *(default_rng(0), default_rng(2**127 + 1), RandomState(0), seeded_later(RandomState())),
+        ]
+        ROOT = SeedSequence()
+
+        def draw():
+            made_now = [default_rng(ROOT.spawn(1)[0]), UNSEEDED[3].spawn(1)[0]]
+            return [generator.random() for generator in (*made_now, *UNSEEDED, *SEEDED)]
+        """,
+    )
+    assert draws_of_four_trials(sweep) == ([4] * 9 + [1] * 7, True)
+
+
+@pytest.mark.parametrize(
+    ("on_import", "draw", "distinct"),
+    [
+        ("import random; random.seed(0)", "random.random()", 1),
+        ("import numpy; numpy.random.seed(0)", "numpy.random.rand()", 1),
+        pytest.param("import torch; torch.manual_seed(0)", "torch.rand(1)", 1, marks=SLOW),
+        pytest.param(
+            "import torch; OWN = torch.Generator(); OWN.seed()",
+            "torch.rand(1, generator=OWN)",
+            4,
+            marks=SLOW,
+        ),
+    ],
+)
+def test_a_library_whose_randomness_a_fork_would_change_is_not_preloaded(
+    sweep, library, on_import, draw, distinct
+):
+    library("probe", f"import os; PID = os.getpid(); {on_import}; draw = lambda: [{draw}]")
+    assert draws_of_four_trials(sweep) == ([distinct], False)

@@ -92,6 +92,7 @@ def ray_is(request, tmp_path, monkeypatch):
     return LOCAL if request.param == "installed" else []
 
 
+@pytest.mark.slow
 def test_a_script_from_before_the_tuner(tuneyard_run, ray_is):
     output = tuneyard_run(OLD_SCRIPT, "--help", "-x", options=ray_is, status=7)
     assert "best 0.0 0.25 ['epoch']" in output
@@ -99,6 +100,7 @@ def test_a_script_from_before_the_tuner(tuneyard_run, ray_is):
     assert "The Loss" in output
 
 
+@pytest.mark.slow
 def test_the_spellings_of_air_and_train_work_in_trials_and_their_modules(
     tuneyard_run, ray_is, tmp_path
 ):
@@ -149,6 +151,7 @@ def test_a_repeater_tells_its_searcher_the_mean(sweep):
     assert heard == [{"y": 11}] * 2
 
 
+@pytest.mark.slow
 def test_the_xgboost_callback_reports_each_round_and_saves_the_model(script):
     output = script("""
         import numpy, xgboost
@@ -167,6 +170,7 @@ def test_the_xgboost_callback_reports_each_round_and_saves_the_model(script):
     assert output.endswith("True 3 3\n")
 
 
+@pytest.mark.slow
 def test_the_lightning_callback_reports_each_validation(sweep):
     def train(config):
         import lightning
@@ -236,6 +240,7 @@ print("\\nFOUND", json.dumps({
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_environment):
     ours = tuneyard_run(COMPARED, tmp_path / "ours", options=LOCAL)
     command = [sys.executable, "script.py", tmp_path / "theirs"]
@@ -247,3 +252,156 @@ def test_the_same_script_finds_the_same_on_ray_tune(tuneyard_run, tmp_path, ray_
     )
     assert len(set(theirs["stopped at"])) > 1
     assert ours == theirs
+
+
+DOTTED_NAMES = """
+    import helper
+    import ray.air.session
+    import ray.tune.search.optuna
+    import ray.tune.utils.util as util
+    import tuneyard
+
+    def look_up():
+        found = ray.tune.get_context, util.flatten_dict, ray.tune.search.optuna.OptunaSearch
+        return [each.__name__ for each in (*found, *helper.look_up())]
+
+    class Service:
+        def look_up(self):
+            return look_up()
+
+    def train(config):
+        in_service = tuneyard.service(Service, "names").look_up()
+        ray.tune.report({"found": [look_up(), in_service, *tuneyard.run_workers(look_up)]})
+
+    (result,) = ray.tune.Tuner(train).fit()
+    assert result.metrics.get("found") == [look_up()] * 3, result.error
+"""
+
+
+@pytest.mark.slow
+def test_dotted_names_work_in_trials_workers_and_services(tuneyard_run, ray_is, tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "import ray\n"
+        "def look_up():\n"
+        "    trial, stopper = ray.tune.experiment.trial.Trial, ray.tune.stopper.Stopper\n"
+        "    return trial, stopper, ray.air.session.report, ray.train.report\n"
+    )
+    tuneyard_run(DOTTED_NAMES, options=ray_is)
+
+
+TRAINER_IN_A_TRIAL = """
+    import ray.train.torch
+    import ray.tune
+    import ray.tune.integration.ray_train
+    import ray.tune.stopper
+
+    def loop():
+        for epoch in range(3):
+            ray.train.report({"epoch": epoch})
+
+    def train(config):
+        relay = ray.tune.integration.ray_train.TuneReportCallback()
+        name = ray.tune.get_context().get_trial_id()
+        running = ray.train.RunConfig(name=name, callbacks=[relay])
+        ray.train.torch.TorchTrainer(loop, run_config=running).fit()
+
+    ray.init(num_cpus=2, include_dashboard=False)
+    results = ray.tune.Tuner(
+        train,
+        tune_config=ray.tune.TuneConfig(num_samples=2),
+        run_config=ray.tune.RunConfig(stop=ray.tune.stopper.MaximumIterationStopper(1)),
+    ).fit()
+    assert [result.metrics.get("epoch") for result in results] == [0, 0], results.errors
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_trainers_that_are_stopped_early_free_their_workers(tuneyard_run, ray_environment):
+    tuneyard_run(TRAINER_IN_A_TRIAL)
+
+
+SHRINKING_SHARES = """
+    import ray
+    from ray import tune
+    from ray.tune.schedulers import ResourceChangingScheduler
+
+    def train(config):
+        for step in range(3):
+            tune.utils.wait_for_gpu(target_util=0.6)
+            share = ray.tune.get_context().get_trial_resources().required_resources["GPU"]
+            ray.tune.report({"share": share})
+
+    ray.init(num_cpus=4, num_gpus=1)
+    smaller = tune.PlacementGroupFactory([{"GPU": 0.2}])
+    scheduler = ResourceChangingScheduler(None, lambda *_: smaller)
+    results = tune.Tuner(
+        tune.with_resources(train, {"gpu": 0.4}),
+        tune_config=tune.TuneConfig(num_samples=4, scheduler=scheduler),
+    ).fit()
+    assert [result.metrics.get("share") for result in results] == [0.2] * 4, results.errors
+"""
+
+
+@pytest.mark.slow
+def test_trials_wait_for_a_declared_gpu_and_shrink_their_shares(tuneyard_run):
+    tuneyard_run(SHRINKING_SHARES, options=LOCAL)
+
+
+OPTIONS = """
+    import os, warnings
+    import pytest, ray
+    from pyarrow import fs
+    from ray import air, train, tune
+
+    elsewhere = fs.SubTreeFileSystem("/", fs.LocalFileSystem())
+
+    def fit(trainable=lambda config: 0, kind=train.RunConfig, **options):
+        return tune.Tuner(trainable, run_config=kind(**options)).fit()
+
+    for kind in (train.RunConfig, air.RunConfig, air.config.RunConfig, tune.RunConfig):
+        with pytest.raises(ValueError, match="filesystem"):
+            fit(kind=kind, storage_filesystem=elsewhere)
+        with pytest.raises(TypeError, match="worker_runtime_env"):
+            fit(kind=kind, worker_runtime_env={"env_vars": {"A": "1"}})
+        with pytest.raises(TypeError, match="controller_failure_limit"):
+            fit(kind=kind, failure_config=train.FailureConfig(controller_failure_limit=2))
+    with pytest.warns(UserWarning, match="ignores sync_config"):
+        fit(sync_config=tune.SyncConfig(sync_artifacts=True))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert not fit(storage_filesystem=fs.LocalFileSystem()).errors
+
+    (error,) = fit(lambda config: train.report({}, train.Checkpoint(".", elsewhere))).errors
+    assert "filesystem" in str(error)
+    (error,) = fit(lambda config: train.report({}, checkpoint_dir_name="best")).errors
+    assert "checkpoint_dir_name" in str(error)
+
+    with pytest.warns(UserWarning, match=r"ignores runtime_env\\['pip'\\], address in"):
+        ray.init("auto", runtime_env={"env_vars": {"A": "1"}, "pip": ["x"]}, log_to_driver=True)
+    assert fit(lambda config: {"A": os.environ["A"]})[0].metrics["A"] == "1"
+"""
+
+
+@pytest.mark.slow
+def test_no_option_of_rays_is_dropped_without_a_word(tuneyard_run):
+    tuneyard_run(OPTIONS, options=LOCAL)
+
+
+@pytest.mark.slow
+def test_the_settings_objects_of_ray_tune_itself_lose_no_option(script):
+    script("""
+        import pytest, ray.tune
+        from pyarrow import fs
+        elsewhere = fs.SubTreeFileSystem("/", fs.LocalFileSystem())
+        with pytest.raises(ValueError, match="filesystem"):
+            tune.Tuner(print, run_config=ray.tune.RunConfig(storage_filesystem=elsewhere))
+        syncing = ray.tune.RunConfig("e", HERE, sync_config=ray.tune.SyncConfig(sync_period=1))
+        with pytest.warns(UserWarning, match="ignores sync_config"):
+            tune.Tuner(lambda config: 0, run_config=syncing).fit()
+    """).run()
+
+
+def test_tune_run_honours_a_failure_config(tmp_path):
+    options = {"storage_path": tmp_path, "verbose": 0, "raise_on_failed_trial": False}
+    analysis = tune.run(lambda config: 1 / 0, failure_config=tune.FailureConfig(2), **options)
+    assert "Failure 3 of" in Path(analysis.trials[0].path, "error.txt").read_text()

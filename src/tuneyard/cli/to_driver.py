@@ -22,9 +22,8 @@ def send_to_driver(
     with exit_on_error(), opened(folder) as view:
         trial = None if trial_name is None else view.trial(trial_name)
     if not view.is_running:
-        fail(
-            f"{folder} is not running ({view.state_in_words()}). To continue it, use Tuner.restore()."
-        )
+        state = view.state_in_words()
+        fail(f"{folder} is not running ({state}). To continue it, use Tuner.restore().")
     if trial and trial.is_finished():
         fail(f"{trial} has already ended.")
     with exit_on_error(OSError):

@@ -21,11 +21,22 @@ class TrialError(TuneError):
 
 
 class ServiceError(TuneError):
-    """A service has died or ended, or clashes with the one of its name."""
+    """A service has died or ended, or one of that name exists with another class or share."""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """An error and all those that led to it: its causes, contexts and the members of groups."""
+    found = [error]
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for cause in (each.__cause__ or each.__context__, *members):
+            if cause is not None and all(cause is not known for known in found):
+                found.append(cause)
+    return found
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with its leading space, that names the nearest known word; or nothing."""
+    """A sentence that suggests the nearest known word, with a leading space, or ""."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

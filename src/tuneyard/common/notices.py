@@ -1,4 +1,4 @@
-"""Things that the user should hear, but only once."""
+"""Warnings that are shown only once."""
 
 import logging
 
@@ -8,10 +8,12 @@ log = logging.getLogger("tuneyard")
 
 
 class Notices:
+    """Logs the first warning on each topic, and drops the later ones."""
+
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("tuneyard: %s", printable(message))

@@ -29,7 +29,7 @@ from tuneyard.model.checkpoint import (
     link_tree,
     published_name,
 )
-from tuneyard.model.history import Event, EventKind, Reason
+from tuneyard.model.history import Event, EventKind
 from tuneyard.model.status import RunState
 from tuneyard.model.trial import Failure, Progress, StoredCheckpoint, Trial
 from tuneyard.store import database, files, recovery, runs, schema

@@ -1,30 +1,45 @@
-"""Keeping hold of every descendant, whatever it does to get away.
+"""Finding, inspecting and ending processes, including those that have daemonised.
 
-A subreaper inherits the orphans below it. Each trial is one, so while it lives its daemons stay
-its own. Its template is one too, so once the trial is dead they are the template's unknown
-children, and are killed.
+Linux gives an orphaned process to its nearest ancestor that is a "subreaper". Each trial is one,
+so its daemons stay in its process tree while it lives. Its template is one too, so when the trial
+exits they become children of the template, which kills them.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
-from collections.abc import Container
+import threading
+import time
+from collections.abc import Collection, Container, Iterable
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def adopt_orphans() -> None:
+    """Make this process a subreaper."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when the *thread* that started it ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def die_with_parent_process(parent: int) -> None:
+    """Exit soon after `parent` does, whichever of its threads started this process."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def children(pid: int | None = None) -> list[int]:
@@ -42,7 +57,7 @@ def children(pid: int | None = None) -> list[int]:
     return found
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """A process and all of its descendants."""
     found = [pid]
     for parent in found:
@@ -50,14 +65,17 @@ def family(pid: int) -> list[int]:
     return found
 
 
-def signal_family(pid: int, number: int) -> None:
-    """Go round until no new process shows, since one may fork before it is stopped."""
+def signal_tree(pid: int, number: int) -> None:
+    """Signal a process and its descendants.
+
+    SIGSTOP is repeated until no new process appears, since one may fork just before it stops.
+    """
     done: set[int] = set()
-    while fresh := [member for member in family(pid) if member not in done]:
-        for member in fresh:
+    while new := [process for process in process_tree(pid) if process not in done]:
+        for process in new:
             with contextlib.suppress(PermissionError, ProcessLookupError):
-                os.kill(member, number)
-        done.update(fresh)
+                os.kill(process, number)
+        done.update(new)
         if number != signal.SIGSTOP:
             break
 
@@ -72,15 +90,91 @@ def uses_cuda(pid: int) -> bool:
     return False
 
 
-def kill_children(but: Container[int] = ()) -> list[int]:
-    """Kill them, and return those that will now die. Their own children become ours next."""
+def other_threads() -> list[str]:
+    """The names of this process's threads besides the main one, including those of C libraries."""
+    names = []
+    for task in os.listdir("/proc/self/task"):
+        if int(task) != os.getpid():
+            with contextlib.suppress(OSError):
+                names.append(Path(f"/proc/self/task/{task}/comm").read_text().strip())
+    return names
+
+
+def is_running(pid: int) -> bool:
+    """False once all of its threads have exited, even if its parent has yet to reap it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    state, thread_count = fields[0], int(fields[17])
+    return state not in b"ZX" or thread_count > 1
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except ProcessLookupError:
+        return None
+
+
+def wait_for_signal(numbers: set[signal.Signals], timeout: float) -> int | None:
+    """Wait for one of these blocked signals, and return it unless the time ran out."""
+    received = signal.sigtimedwait(numbers, timeout)
+    return received.si_signo if received else None
+
+
+def flush_c_streams() -> None:
+    """Write out what C libraries have printed, which `os._exit` would lose."""
+    _libc().fflush(None)
+
+
+def kill_children(keep: Container[int] = ()) -> list[int]:
+    """Kill this process's children, and return them. A subreaper then inherits their children."""
     killed = []
     for pid in children():
-        if pid not in but:
+        if pid not in keep:
             with contextlib.suppress(PermissionError, ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
                 killed.append(pid)
     return killed
+
+
+def kill_descendants() -> None:
+    """Kill everything below this process, which is a subreaper, and wait until it has exited."""
+    while killed := kill_children():
+        for pid in killed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def kill(pids: Iterable[int]) -> list[int]:
+    """Send SIGKILL to those that are still running, and return them."""
+    killed = []
+    for pid in filter(is_running, pids):
+        with contextlib.suppress(PermissionError, ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+    return killed
+
+
+def kill_trees(roots: Collection[int]) -> list[int]:
+    """Kill these processes and their descendants, wait until they have exited, and return them."""
+    for root in roots:
+        signal_tree(root, signal.SIGSTOP)  # A stopped process cannot fork, or orphan its children.
+    killed = kill({pid for root in roots for pid in process_tree(root)})
+    while any(map(is_running, killed)):
+        time.sleep(0.005)
+    return killed
+
+
+def with_variable(name: str, value: str) -> list[int]:
+    """The processes that were started with this environment variable."""
+    entry, found = f"{name}={value}".encode(), []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                found.append(int(pid))
+    return found
 
 
 def reap() -> dict[int, int]:
@@ -93,5 +187,12 @@ def reap() -> dict[int, int]:
 
 
 def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0):
+    if _libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    _ = library.fflush  # Look it up once here, and not again in every forked trial.
+    return library

@@ -1,4 +1,4 @@
-"""A trial's memory as seen from inside: its peaks, its cap, and running out."""
+"""Memory from inside a trial: measuring peaks, capping PyTorch, and recognising out-of-memory."""
 
 import contextlib
 import re
@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tuneyard.common.errors import causes
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import GPU, MEMORY
+from tuneyard.system.memory import peak_resident
 from tuneyard.trial.messages import Usage
 
 _GPU_EXHAUSTED = re.compile(
@@ -18,8 +20,7 @@ _GPU_EXHAUSTED = re.compile(
 
 
 def usage() -> Usage:
-    with open("/proc/self/status", "rb") as status:
-        peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
+    peak = peak_resident()
     if (cuda := _running_cuda()) is None:
         return Usage(peak)
     return Usage(peak, cuda.max_memory_reserved(0), cuda.memory_reserved(0))
@@ -27,22 +28,18 @@ def usage() -> Usage:
 
 def ran_out_of(error: BaseException) -> str | None:
     """The resource whose lack caused an error, however a framework has wrapped it."""
-    seen = set()
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
+    for cause in causes(error):
         with contextlib.suppress(Exception):
             text = f"{type(cause).__name__}: {cause}"
             if "DefaultCPUAllocator" not in text and _GPU_EXHAUSTED.search(text):
                 return GPU
             if isinstance(cause, MemoryError) or "DefaultCPUAllocator" in text:
                 return MEMORY
-        cause = cause.__cause__ or cause.__context__
     return None
 
 
 class Allocator:
-    """Holds PyTorch's CUDA allocator to the share, and imports and initialises nothing to do it."""
+    """Limits PyTorch's CUDA allocator to the share, without importing torch or starting CUDA."""
 
     def __init__(self) -> None:
         self._caps: Sequence[float] = ()
@@ -52,7 +49,7 @@ class Allocator:
         self._caps = caps
         if cuda := _running_cuda():
             self._apply()
-            cuda.empty_cache()  # A lower cap alone gives nothing back.
+            cuda.empty_cache()  # Lowering the cap frees no memory by itself.
         elif not self._hooked and any(cap < 1 for cap in caps):
             self._hooked = True
             after_import("torch", lambda torch: torch.cuda._lazy_call(self._apply))

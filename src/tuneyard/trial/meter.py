@@ -1,4 +1,4 @@
-"""Tune's automatic result keys."""
+"""The keys that Ray Tune adds to every result, such as `training_iteration` and `time_total_s`."""
 
 import os
 import socket
@@ -17,28 +17,30 @@ AUTOMATIC_KEYS = frozenset(
 _SUMS = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "episodes_total"}
 
 
-class Meter:
+class ProgressTracker:
+    """Counts a trial's steps and times them, leaving out the time that it spends waiting."""
+
     def __init__(self, trial_id: str, start: Progress, host: str = "127.0.0.1") -> None:
         self.progress = start
         self._start = start
         self._trial_id = trial_id
-        self._place = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
+        self._location = {"pid": os.getpid(), "hostname": socket.gethostname(), "node_ip": host}
         self._took = 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """Leave the time since the last result out of the next one's."""
+        """Start timing the next step."""
         self._since = time.perf_counter()
 
     def skip(self, seconds: float) -> None:
-        """Leave a wait for room out of the step's time."""
+        """Leave a wait for resources out of this step's time."""
         self._since += seconds
 
     def stop_clock(self) -> None:
-        """End the step here. A wait for disk space that follows is not the trial's time."""
+        """End the step here, so that a wait for disk space is not counted in it."""
         self._took = time.perf_counter() - self._since
 
-    def stamp(self, metrics: Metrics) -> Metrics:
+    def add_automatic_keys(self, metrics: Metrics) -> Metrics:
         """Count one more result, and add the automatic keys to it."""
         took = number(metrics.get("time_this_iter_s"))
         if took is None:
@@ -62,7 +64,7 @@ class Meter:
             "date": time.strftime("%Y-%m-%d_%H-%M-%S"),
             "time_this_iter_s": took,
             "time_total_s": now.seconds,
-            **self._place,
+            **self._location,
             "time_since_restore": now.seconds - self._start.seconds,
             "iterations_since_restore": now.step - self._start.step,
         }

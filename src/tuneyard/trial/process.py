@@ -1,8 +1,7 @@
-"""The life of a forked process: made to look newly started, and ended as a program ends."""
+"""The main function of a forked process, which starts and exits like an ordinary program."""
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import gc
@@ -17,31 +16,31 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tuneyard.core.lifecycle import Outcome
+from tuneyard.system import processes
 from tuneyard.transport.channel import Channel
 from tuneyard.trial import messages, runner
 from tuneyard.trial.libraries import ImportWatch
 from tuneyard.trial.program import Program, log_paths
-from tuneyard.trial.session import Dismissed, Session, outlast_term
+from tuneyard.trial.session import Dismissed, Session, ignore_sigterm
 
 _FILE = io.IOBase.__base__
-_flush_c_streams = ctypes.CDLL(None).fflush
 
 
 def main(connection: socket.socket, program: Program, imports: ImportWatch) -> NoReturn:
     status = 1
     try:
         channel = Channel(connection, messages.to_trial)
-        session, main = _take_role(channel, program, imports)
-        _freshen(program, session.assignment)
+        session, main = _start_session(channel, program, imports)
+        _reset_process(program, session.assignment)
         imports.start()
         Session.current = session
         ended = runner.run(session, main)
-        # A child that the trainable forked comes through here too, if it falls off the end.
+        # A child that the trainable forked also gets here, if it returns instead of exiting.
         if os.getpid() == session.pid:
             session.send(ended)
         status = int(ended.outcome is Outcome.RAISED)
-        _wind_down()
-    except Dismissed:  # A worker, while it waited for the others to start.
+        _run_exit_handlers()
+    except Dismissed:  # A worker was stopped while it waited for the others to start.
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -49,27 +48,29 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
         os._exit(status)
 
 
-def _take_role(
+def _start_session(
     channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
 ) -> tuple[Session, Callable[[], None]]:
+    """Read the assignment, and return the session and the function to run in it."""
     rest = channel.receive(wait=True)
     if not (rest and isinstance(assignment := rest.pop(0), messages.Assignment)):
-        os._exit(1)  # The agent has gone.
+        os._exit(1)  # The agent has died, or has cancelled this attempt.
     start = channel, program, imports, assignment, rest
     match assignment.role:
         case messages.AsWorker():
-            from tuneyard.trial.worker import Member
+            from tuneyard.trial.worker import WorkerSession
 
-            return (member := Member(*start)), member.work
+            return (worker := WorkerSession(*start)), worker.work
         case messages.AsService():
-            from tuneyard.trial.service_server import Server
+            from tuneyard.trial.service_server import ServiceSession
 
-            return (server := Server(*start)), server.serve
+            return (service := ServiceSession(*start)), service.serve
     session = Session(*start)
     return session, functools.partial(runner.run_trainable, session)
 
 
-def _freshen(program: Program, assignment: messages.Assignment) -> None:
+def _reset_process(program: Program, assignment: messages.Assignment) -> None:
+    """Replace the template's output files, directory and signal handlers with the attempt's."""
     for target, path in enumerate(log_paths(program, assignment), start=1):
         if os.path.dirname(path) != assignment.folder:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -79,18 +80,15 @@ def _freshen(program: Program, assignment: messages.Assignment) -> None:
     if program.start_in_trial_folder:
         os.chdir(assignment.folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Slurm sends TERM to every process of a job. The driver or the agent acts on it for all.
-    signal.signal(signal.SIGTERM, outlast_term if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
+    # Slurm sends SIGTERM to every process of a job. Only the driver or the agent should act on it.
+    signal.signal(
+        signal.SIGTERM, ignore_sigterm if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL
+    )
     faulthandler.enable()
-    # Python reseeds `random` on a fork. These two would give every trial the same numbers.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
 
 
-def _wind_down() -> None:
-    """Do what a program relies on at exit, without the cost of tearing down every module."""
+def _run_exit_handlers() -> None:
+    """Join threads, run `atexit` and close files, without the cost of tearing down every module."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # The template froze its objects, so these are only the trial's own.
@@ -98,8 +96,8 @@ def _wind_down() -> None:
     for file in [*files, sys.stdout, sys.stderr]:
         with contextlib.suppress(Exception):
             file.flush()
-    # A compressed file writes its ending on close, into a plain file that must still be open.
+    # Close plain files last, because a compressed file writes its trailer into one on close.
     for file in sorted(files, key=lambda file: type(file).__module__ == "_io"):
         with contextlib.suppress(Exception):
             file.close()
-    _flush_c_streams(None)
+    processes.flush_c_streams()

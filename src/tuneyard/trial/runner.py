@@ -1,4 +1,4 @@
-"""Running a trainable of any form, and telling how it ended."""
+"""Running a function, generator or class trainable, and describing how it ended."""
 
 import contextlib
 import functools
@@ -29,13 +29,15 @@ _MAX_DETAILS = 100_000
 
 
 def run(session: Session, main: Callable[[], None]) -> Ended:
-    outcome, failure, lacked = Outcome.RETURNED, None, None
+    outcome, failure, ran_out = Outcome.RETURNED, None, None
     try:
         main()
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
-            lacked = ran_out_of(error)
-            if lacked == GPU and session.is_capped() and not session.assignment.measured:
+            ran_out = ran_out_of(error)
+            if not ran_out:
+                session.report_storage_error(error)
+            if ran_out == GPU and session.is_capped() and not session.assignment.measured:
                 error.add_note(
                     'PyTorch is held to the trial\'s share. Ask for more, or for "auto".'
                 )
@@ -44,7 +46,7 @@ def run(session: Session, main: Callable[[], None]) -> Ended:
         outcome = Outcome.DISMISSED
     elif outcome is Outcome.RETURNED and session.was_terminated():
         outcome, failure = Outcome.DIED, Failure("The trial was sent SIGTERM, and ended early.")
-    return Ended(outcome, failure, session.usage(), lacked, session.was_terminated())
+    return Ended(outcome, failure, session.usage(), ran_out, session.was_terminated())
 
 
 def run_trainable(session: Session) -> None:
@@ -57,7 +59,7 @@ def run_trainable(session: Session) -> None:
 
 
 def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
-    session.meter.restart_clock()
+    session.tracker.restart_clock()
     returned = function(config)
     if inspect.iscoroutine(returned):
         import asyncio
@@ -81,7 +83,7 @@ def _run_function(session: Session, function: Callable[[Config], Any], config: C
 
 def _run_class(session: Session, kind: type[classes.Trainable], config: Config) -> None:
     trainable = kind(config)
-    trainable._meter = session.meter
+    trainable._tune_progress = session.tracker
     try:
         if session.checkpoint:
             classes.read_checkpoint(trainable, Path(session.checkpoint))
@@ -89,7 +91,7 @@ def _run_class(session: Session, kind: type[classes.Trainable], config: Config) 
             session.can_resume = classes.can_load(kind)
             session.saver = functools.partial(classes.write_checkpoint, trainable)
         frequency = session.program.checkpoint_frequency
-        session.meter.restart_clock()
+        session.tracker.restart_clock()
         while True:
             metrics = trainable.step()
             due = bool(frequency) and (trainable.iteration + 1) % frequency == 0
@@ -111,6 +113,7 @@ def _as_metrics(value: Any) -> Mapping[str, Any]:
 
 
 def describe(error: BaseException, launch_folder: str) -> Failure:
+    """Print an error to the log, and pack it for the driver without tuneyard's own frames."""
     if isinstance(error, OSError) and (found := _in_launch_folder(error, launch_folder)):
         error.add_note(
             f"{found!r} is in the launch directory, {launch_folder}, but a trial starts in its "
@@ -135,7 +138,7 @@ def describe(error: BaseException, launch_folder: str) -> Failure:
 
 
 def _in_launch_folder(error: OSError, launch_folder: str) -> str | None:
-    """A relative path that the error names, which is missing here but there."""
+    """A relative path in the error that is missing here but exists in the launch directory."""
     # Many libraries put the name only in their message.
     named = [error.filename] if error.filename else re.findall(r"[^\s'\"`:,()]+", str(error)[:500])
     for name in named:

@@ -22,13 +22,13 @@ from tuneyard.trial.resources import as_resource_spec
 from tuneyard.trial.session import Session
 
 _MAX_NAME = 100
-_PATIENCE = 90.0
+_CONNECT_TIMEOUT = 90.0
 
 _found: dict[tuple[str, str], Answer] = {}
 
 
 class Directory(Protocol):
-    """Whoever knows the services, as this process can reach them."""
+    """Looks services up, and starts them. It is the driver, or the way to it from a trial."""
 
     @property
     def folder(self) -> str:
@@ -37,7 +37,9 @@ class Directory(Protocol):
     def ask(self, wanted: ServiceRequest) -> Answer: ...
 
 
-class _ThroughAgent:
+class _AgentDirectory:
+    """The directory of a trial, worker or service, which asks the driver through its agent."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self.folder = session.assignment.folder
@@ -45,22 +47,22 @@ class _ThroughAgent:
     def ask(self, wanted: ServiceRequest) -> Answer:
         began, key = time.perf_counter(), (wanted.name, wanted.scope)
         if isinstance(self._session.assignment.role, AsService):
-            # It could come to wait for the very trials, or the callback, that wait for it.
+            # It could deadlock with the trials, or the callback, that are waiting for it.
             raise ServiceError(f"A service cannot look for {wanted.name!r}. Pass it a live handle.")
-        if self._session.dismissed:  # Its clean-up can still use those that it knows.
+        if self._session.dismissed:  # Its clean-up code may use services found earlier.
             if key not in _found or wanted.instance:
                 raise ServiceError(f"A trial that is ending cannot look for {wanted.name!r}.")
             return _found[key]
-        with self._session.turn("service()"):
+        with self._session.exclusive("service()"):
             answer = self._session.ask(wanted)
         if answer.address:
             _found[key] = answer
-        self._session.meter.skip(time.perf_counter() - began)
+        self._session.tracker.skip(time.perf_counter() - began)
         return answer
 
 
 in_driver: Callable[[], Directory] | None = None
-"""The layer above puts the driver's directory here."""
+"""Returns the directory for the driver's own process. The driver sets this on import."""
 
 
 def find_service(
@@ -97,8 +99,8 @@ def find_service(
 
 
 def own_directory() -> Directory | None:
-    """None in a process that is neither a trial's, a worker's nor a service's."""
-    return _ThroughAgent(Session.current) if Session.current else None
+    """The directory of this trial, worker or service. None in any other process."""
+    return _AgentDirectory(Session.current) if Session.current else None
 
 
 class ServiceHandle:
@@ -106,7 +108,7 @@ class ServiceHandle:
 
     def __init__(self, name: str, scope: str, methods: list[str], address: Address) -> None:
         self._name, self._scope, self._methods, self._address = name, scope, methods, address
-        self._lines: dict[int, _Line] = {}
+        self._connections: dict[int, _Connection] = {}
 
     def __getattr__(self, method: str) -> "Method":
         if method.startswith("_"):
@@ -122,31 +124,33 @@ class ServiceHandle:
     def __repr__(self) -> str:
         return f"<service {self._name!r}>"
 
-    def _own_line(self) -> "_Line":
-        """A forked child must not share its parent's."""
-        if (line := self._lines.get(os.getpid())) is None:
-            line = self._lines.setdefault(
-                os.getpid(), _Line(self._name, self._scope, self._address)
+    def _own_connection(self) -> "_Connection":
+        """This process's connection. A forked child must not use its parent's."""
+        if (connection := self._connections.get(os.getpid())) is None:
+            connection = self._connections.setdefault(
+                os.getpid(), _Connection(self._name, self._scope, self._address)
             )
-        return line
+        return connection
 
 
 class Method:
+    """A method of a service. Calling it waits for the result."""
+
     def __init__(self, handle: ServiceHandle, name: str) -> None:
         self._handle, self._name = handle, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        line = self._handle._own_line()
+        connection = self._handle._own_connection()
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return line.submit(call).result() if line.pending else line.call(call)
+        return connection.submit(call).result() if connection.pending else connection.call(call)
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call without waiting. A handle's calls run in the order in which they were made."""
         call = wire.pack((self._name, args, kwargs), f"the arguments of {self._name}()")
-        return self._handle._own_line().submit(call.copy())
+        return self._handle._own_connection().submit(call.copy())
 
 
-class _Line:
+class _Connection:
     """One process's connection to one service."""
 
     def __init__(self, name: str, scope: str, address: Address) -> None:
@@ -169,8 +173,8 @@ class _Line:
                 assert self._connection
                 reply = wire.receive(self._connection)
             except BaseException as error:
-                # Its reply, should one still come, must not be taken for the next call's.
-                self._hang_up()
+                # Otherwise a late reply to this call would be taken for the next call's.
+                self._disconnect()
                 if isinstance(error, OSError):
                     raise ServiceError(
                         f"The service {self._name!r} ended before it answered. Its log may say why."
@@ -182,11 +186,11 @@ class _Line:
         return result
 
     def __del__(self) -> None:
-        self._hang_up()
+        self._disconnect()
 
     def _send(self, call: wire.Pickled) -> None:
         if self._connection and wire.has_ended(self._connection):
-            self._hang_up()
+            self._disconnect()
         if self._connection is None:
             self._connection = self._connect()
         wire.send(self._connection, call)
@@ -197,7 +201,7 @@ class _Line:
             raise ServiceError(
                 f"The service {self._name!r} would wait for itself. Call self instead."
             )
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _CONNECT_TIMEOUT
         while True:
             address = self._address
             here = Session.current.assignment.node if Session.current else None
@@ -210,12 +214,12 @@ class _Line:
                 raise ServiceError(f"The service {self._name!r} is not running.")
             wanted = ServiceRequest(self._name, self._scope, instance=self._address.instance)
             before, self._address = self._address, _address(directory.ask(wanted))
-            if self._address == before:  # The driver may be about to hear of its death.
+            if self._address == before:  # The driver may not know yet that it has died.
                 if time.monotonic() > deadline:
                     raise ServiceError(f"The service {self._name!r} cannot be reached from here.")
                 time.sleep(0.01)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()

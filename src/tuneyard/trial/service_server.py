@@ -1,6 +1,7 @@
-"""A service's process. Threads carry the calls, and the main thread runs them one at a time."""
+"""A service's process. Threads receive the calls, and the main thread runs them one at a time."""
 
 import contextlib
+import errno
 import os
 import queue
 import shutil
@@ -10,6 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tuneyard.system import sockets
+from tuneyard.system.open_files import OpenFileLimit
 from tuneyard.transport import wire
 from tuneyard.trial import runner
 from tuneyard.trial.messages import Address, AsService, ServiceReady, TrialWarning
@@ -21,13 +24,15 @@ SPEC_FILE = "service.pkl"
 CHECKPOINT = "checkpoint"
 
 _SAVE_INTERVAL = 1.0
-_SAVING_SHARE = 0.05
+_SAVING_TIME_FRACTION = 0.05
 _TICK = 0.05
 
 _Call = tuple[wire.Pickled, "queue.SimpleQueue[wire.Pickled]"]
 
 
-class Server(Session):
+class ServiceSession(Session):
+    """A service's session: it makes the user's object, runs calls on it, and saves its state."""
+
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         raise RuntimeError("A service cannot report. Return the values to a trial that calls it.")
 
@@ -42,10 +47,7 @@ class Server(Session):
         if self._saves and self._store.exists():
             read_checkpoint(self._instance, self._store)
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{role.socket}")
-        listener.listen(socket.SOMAXCONN)
-        listeners, remote = [listener], None
+        listeners, remote = [sockets.listen_locally(role.socket)], None
         if self.program.secret:
             listeners.append(socket.create_server((self.assignment.host, 0)))
             remote = listeners[-1].getsockname()
@@ -54,21 +56,21 @@ class Server(Session):
         address = Address(role.instance, role.socket, self.assignment.node, remote)
         self.send(ServiceReady(address, self._saves))
         try:
-            self._take_calls()
+            self._run_calls()
         except Dismissed:
             self._save()
             raise
 
-    def _take_calls(self) -> None:
-        look_due = 0.0
+    def _run_calls(self) -> None:
+        check_due = 0.0
         while True:
             with contextlib.suppress(queue.Empty):
-                parcel, replies = self._calls.get(timeout=_TICK)
+                call, replies = self._calls.get(timeout=_TICK)
                 self._unsaved = self._saves
-                replies.put(self._run(parcel))
-            if (now := time.monotonic()) >= look_due:
-                look_due = now + _TICK
-                self.heed()
+                replies.put(self._run(call))
+            if (now := time.monotonic()) >= check_due:
+                check_due = now + _TICK
+                self.exit_if_asked()
                 if now >= self._save_due:
                     self._save()
 
@@ -76,13 +78,13 @@ class Server(Session):
         try:
             method, args, kwargs = call.unpack()
             result = getattr(self._instance, method)(*args, **kwargs)
-            # The next call may change it while it is still on its way.
+            # Copied, because the next call may change the result while it is being sent.
             return wire.pack((result, None), f"the result of {method}()").copy()
         except Exception as error:
             return wire.pack((None, runner.describe(error, self.program.launch_folder)), "an error")
 
     def _save(self) -> None:
-        """Write a new folder, and then turn the link to it, so that there is always a whole one."""
+        """Write a new folder and then relink to it, so that a whole checkpoint always exists."""
         if not self._unsaved:
             return
         began, store = time.monotonic(), self._store
@@ -90,36 +92,44 @@ class Server(Session):
         try:
             folder.mkdir()
             write_state(self._instance, folder)
+            link = folder.with_suffix(".link")
+            link.symlink_to(folder.name)
+            link.replace(store)
         except Exception as error:
+            self.report_storage_error(error, saving=True)
             shutil.rmtree(folder, ignore_errors=True)
             self.send(TrialWarning(f"could not save: {runner.describe(error, '').summary}"))
             self._save_due = time.monotonic() + _SAVE_INTERVAL
             return
-        link = folder.with_suffix(".link")
-        link.symlink_to(folder.name)
-        link.replace(store)
         for old in set(store.parent.glob(f".{CHECKPOINT}-*")) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
         took = time.monotonic() - began
-        self._unsaved, self._save_due = False, began + max(_SAVE_INTERVAL, took / _SAVING_SHARE)
+        self._unsaved, self._save_due = (
+            False,
+            began + max(_SAVE_INTERVAL, took / _SAVING_TIME_FRACTION),
+        )
 
     def _accept(self, listener: socket.socket) -> None:
+        limit = OpenFileLimit()
         while True:
             try:
                 connection, _ = listener.accept()
-            except OSError:  # Out of descriptors, until a caller leaves.
-                time.sleep(_TICK)
+            except OSError as error:
+                if not (error.errno == errno.EMFILE and limit.try_to_raise()):
+                    time.sleep(_TICK)  # A descriptor becomes free when a caller disconnects.
             else:
-                threading.Thread(target=self._carry, args=(connection,), daemon=True).start()
+                threading.Thread(
+                    target=self._serve_connection, args=(connection,), daemon=True
+                ).start()
 
-    def _carry(self, connection: socket.socket) -> None:
+    def _serve_connection(self, connection: socket.socket) -> None:
         replies: queue.SimpleQueue[wire.Pickled] = queue.SimpleQueue()
         local = connection.family == socket.AF_UNIX
         with (
             contextlib.suppress(OSError),
-            connection if local else wire.secure(connection, True) as line,
+            connection if local else wire.secure(connection, True) as peer,
         ):
-            allowed = not local or wire.is_same_user(line)
+            allowed = not local or wire.is_same_user(peer)
             while allowed:
-                self._calls.put((wire.receive(line), replies))
-                wire.send(line, replies.get())
+                self._calls.put((wire.receive(peer), replies))
+                wire.send(peer, replies.get())

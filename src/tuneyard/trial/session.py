@@ -1,12 +1,12 @@
-"""A trial's side of the conversation with its agent."""
+"""A trial's connection to its agent: reporting, staging checkpoints, and obeying the answers."""
 
 import contextlib
-import errno
 import os
-import select
 import shutil
 import signal
+import tempfile
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from tuneyard.common.nested import Metrics
 from tuneyard.common.plain import LimitError, plain
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
+from tuneyard.system import files, sockets
 from tuneyard.transport.channel import Channel
-from tuneyard.trial import memory
+from tuneyard.trial import memory, storage_errors
 from tuneyard.trial.libraries import ImportWatch
 from tuneyard.trial.messages import (
     Answer,
@@ -36,14 +37,16 @@ from tuneyard.trial.messages import (
     Usage,
     WorkerMessage,
 )
-from tuneyard.trial.meter import Meter
+from tuneyard.trial.meter import ProgressTracker
 from tuneyard.trial.program import Program
 
 Writer = Callable[[Path], bool]
-"""Puts a checkpoint into a folder, and says whether there was anything to put."""
+"""Writes a checkpoint into a folder, and returns whether there was anything to write."""
 
 
 class SizedWriter(NamedTuple):
+    """A `Writer` whose checkpoint's size is known beforehand."""
+
     size: int
     write: Writer
 
@@ -56,6 +59,8 @@ class Dismissed(SystemExit):
 
 
 class Session:
+    """The state of the attempt that runs in this process, which is found in `Session.current`."""
+
     current: "Session | None" = None
 
     def __init__(
@@ -76,83 +81,98 @@ class Session:
         self._imports = imports
         self._allocator = memory.Allocator()
         self._inbox: deque[ToTrial] = deque()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._checkpoint_wanted = False
-        self.mail: deque[WorkerMessage] = deque()
+        self.worker_messages: deque[WorkerMessage] = deque()
         self.has_workers = False
-        self._sort_mail(early)
+        self._sort_messages(early)
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
-        self.meter = Meter(assignment.trial_id, assignment.progress, assignment.host)
-        self._take(assignment.share)
-        # Python writes the number of each handled signal here, whoever's the handler is.
-        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.tracker = ProgressTracker(assignment.trial_id, assignment.progress, assignment.host)
+        self._set_share(assignment.share)
+        # Python writes the number of each handled signal to this pipe, even for a user's handler.
+        self._signals, writer = files.nonblocking_pipe()
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._terminated = False
 
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
-        """Send a result and return once it is safe, unless the trial is told to leave."""
-        with self.turn("report()"):
-            result = checked(metrics)
-            self.meter.stop_clock()
+        """Send a result, and return once it is stored. Raises `Dismissed` if told to exit."""
+        with self.exclusive("report()"):
+            result = plain_metrics(metrics)
+            self.tracker.stop_clock()
             staged = self._stage(source) if source else None
-            result = self.meter.stamp(result)
+            result = self.tracker.add_automatic_keys(result)
             if staged:
                 result["should_checkpoint"] = True
             self._send_report(result, staged, last)
             if not last:
                 self._await_answer()
-                self.meter.restart_clock()
+                self.tracker.restart_clock()
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint to the result that was reported last."""
-        with self.turn("report()"):
+        with self.exclusive("report()"):
             self._send_report(None, self._stage(checkpoint))
             self._await_answer()
 
     def ask(self, request: Message) -> Answer:
-        """Make a request, and wait for as long as it takes. Call inside `turn`."""
+        """Send a request, and wait for its answer with no timeout. Call inside `exclusive`."""
         self.send(request)
         answer = self._await_answer()
         assert isinstance(answer, Answer)
         return answer
 
-    def next_mail(self) -> WorkerMessage | Answer:
-        """Wait for word from the trial's workers, or from a worker's trial."""
-        while not (self.mail or self._inbox):
-            self._sort_mail(self._channel.receive(wait=True))
-        message = self._await_answer() if self._inbox else self.mail.popleft()
+    def next_worker_message(self) -> WorkerMessage | Answer:
+        """Wait for a message from the trial's workers or, in a worker, from its trial."""
+        while not (self.worker_messages or self._inbox):
+            self._sort_messages(self._channel.receive(wait=True))
+        message = self._await_answer() if self._inbox else self.worker_messages.popleft()
         assert isinstance(message, WorkerMessage | Answer)
         return message
 
-    def has_mail_within(self, seconds: float) -> bool:
-        return bool(self.mail or select.select([self._channel.socket], [], [], seconds)[0])
+    def has_message_within(self, seconds: float) -> bool:
+        return bool(self.worker_messages) or sockets.is_readable(self._channel.socket, seconds)
 
-    def heed(self) -> None:
-        """Leave, if that has been asked."""
-        with self._turn:
-            self._sort_mail(self._channel.receive())
+    def exit_if_asked(self) -> None:
+        """Raise `Dismissed` if an order to exit has arrived."""
+        with self._lock:
+            self._sort_messages(self._channel.receive())
             if self._inbox:
                 self._await_answer()
 
     @contextlib.contextmanager
-    def turn(self, call: str) -> Iterator[None]:
-        """The right to speak to the agent, which one thread has at a time."""
+    def exclusive(self, call: str) -> Iterator[None]:
+        """Let only this thread talk to the agent. `call` names the user's call in errors."""
         if os.getpid() != self.pid:
             raise RuntimeError(
                 f"{call} was called in a child of the trial's process. Call it in the trainable "
                 "itself, and pass values between the two."
             )
         if self.dismissed:
-            # The trainable swallowed the exception, and would otherwise train on unheard.
+            # The trainable caught `Dismissed`, and would otherwise go on training for nothing.
             self._exit_now()
-        while not self._turn.acquire(timeout=0.1):
+        while not self._lock.acquire(timeout=0.1):
             if self.has_workers:
                 raise RuntimeError(f"{call} cannot be called while another thread runs workers.")
         try:
             yield
         finally:
-            self._turn.release()
+            self._lock.release()
+
+    def report_storage_error(self, error: BaseException, saving: bool = False) -> bool:
+        """If storage caused an error, tell the driver and return True.
+
+        The driver then ends the run without counting a failure, so that a restore loses nothing.
+        """
+        folder = self.assignment.folder
+        if isinstance(error, Dismissed) or not storage_errors.caused(error, folder, saving):
+            return False
+        summary = traceback.format_exception_only(error)[0].strip()[:500]
+        temporary = tempfile.tempdir or "the temporary directory"
+        cause = f"a save in {os.path.basename(folder)} or in {temporary} failed with {summary}"
+        if os.getpid() == self.pid:
+            self._channel.send(DiskFull(plain(cause)))
+        return True
 
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
@@ -161,33 +181,36 @@ class Session:
         return any(cap < 1 for cap in self.share.caps)
 
     def was_terminated(self) -> bool:
+        """Whether a SIGTERM has arrived and was handled by the user's code."""
         with contextlib.suppress(OSError):
             self._terminated |= signal.SIGTERM in os.read(self._signals, 1 << 16)
-        return self._terminated and signal.getsignal(signal.SIGTERM) is not outlast_term
+        return self._terminated and signal.getsignal(signal.SIGTERM) is not ignore_sigterm
 
     def checkpoint_wanted(self) -> bool:
-        if os.getpid() == self.pid and self._turn.acquire(blocking=False):
+        if os.getpid() == self.pid and self._lock.acquire(blocking=False):
             try:
-                self._sort_mail(self._channel.receive())
+                self._sort_messages(self._channel.receive())
             finally:
-                self._turn.release()
+                self._lock.release()
         return self._checkpoint_wanted
 
     def send(self, message: Message) -> None:
-        # One look at the imports early, for long trials, and one at the end, for late imports.
-        worth_a_look = not isinstance(message, Report) or (
+        # Check for new imports at the first report, so that the template learns early from a long
+        # trial, and at every other kind of message. Later reports skip the check for speed.
+        check_imports = not isinstance(message, Report) or (
             message.progress.step == self.assignment.progress.step + 1
         )
-        news = self._imports.news() if worth_a_look else None
-        self._channel.send(*([news, message] if news else [message]))
+        new_imports = self._imports.new_imports() if check_imports else None
+        self._channel.send(*([new_imports, message] if new_imports else [message]))
 
     def _send_report(
         self, result: Metrics | None, staged: Staged | None, last: bool = False
     ) -> None:
         abilities = bool(self.saver) and not self.has_workers, self.can_resume
-        self.send(Report(self.meter.progress, result, staged, self.usage(), *abilities, last))
+        self.send(Report(self.tracker.progress, result, staged, self.usage(), *abilities, last))
 
     def _await_answer(self) -> ToTrial:
+        """Wait for the answer to the last message, and obey any orders that come before it."""
         while True:
             match message := self._next_message():
                 case Continue():
@@ -200,18 +223,19 @@ class Session:
                     self.saver = self.saver if staged else None
                     self._send_report(None, staged)
                 case SetShare():
-                    self._take(message)
+                    self._set_share(message)
                     self._send_report(None, None)
                 case Exit():
                     self.dismissed = True
                     raise Dismissed(0)
 
-    def _take(self, share: SetShare) -> None:
+    def _set_share(self, share: SetShare) -> None:
         self.share = share
         self._allocator.cap(share.caps)
 
     def _stage(self, source: Source) -> Staged | None:
-        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.meter.progress.step}"
+        """Write a checkpoint to a hidden folder, for the driver to publish."""
+        name = f"{STAGING_PREFIX}{self.assignment.attempt}-{self.tracker.progress.step}"
         folder = Path(self.assignment.folder, name)
         known = None
         if isinstance(source, SizedWriter):
@@ -229,10 +253,9 @@ class Session:
             if isinstance(source, Checkpoint) or source(folder):
                 return Staged(name, folder_size(folder))
         except BaseException as error:
+            blame_storage = self.report_storage_error(error, saving=True)
             shutil.rmtree(folder, ignore_errors=True)
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                # Not this trial's failure: the driver ends the run, and a restore takes it up.
-                self._channel.send(DiskFull(f"{self.assignment.trial_name}: {error}"))
+            if blame_storage:  # Wait to be ended, or the trainable might catch the error and go on.
                 self._await_answer()
             raise
         shutil.rmtree(folder)
@@ -240,15 +263,16 @@ class Session:
 
     def _next_message(self) -> ToTrial:
         while not self._inbox:
-            self._sort_mail(self._channel.receive(wait=True))
+            self._sort_messages(self._channel.receive(wait=True))
         return self._inbox.popleft()
 
-    def _sort_mail(self, messages: list[ToTrial]) -> None:
+    def _sort_messages(self, messages: list[ToTrial]) -> None:
+        """Queue received messages by kind. If the agent has died, so does this process."""
         for message in messages:
             if isinstance(message, CheckpointWanted):
                 self._checkpoint_wanted = True
             elif isinstance(message, WorkerMessage):
-                self.mail.append(message)
+                self.worker_messages.append(message)
             else:
                 self._inbox.append(message)
             if isinstance(message, Continue):
@@ -260,14 +284,15 @@ class Session:
         os.kill(self.pid, signal.SIGKILL)
 
 
-def outlast_term(number: int, frame: object) -> None:
-    """Not SIG_IGN, which children would inherit, so that nothing could terminate them."""
+def ignore_sigterm(number: int, frame: object) -> None:
+    """Ignore SIGTERM in the trial alone. With SIG_IGN, its children would ignore it as well."""
     if Session.current and os.getpid() != Session.current.pid:
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
 
 
-def checked(metrics: Any) -> Metrics:
+def plain_metrics(metrics: Any) -> Metrics:
+    """Check a result, and convert its tensors, arrays and the like to plain values."""
     if not isinstance(metrics, Mapping):
         raise TypeError(
             f'A result must be a dict such as {{"loss": 0.1}}, not {type(metrics).__name__}.'

@@ -1,4 +1,4 @@
-"""A worker's side: it reports to its trial, which speaks for all of them."""
+"""The process of a worker that `run_workers` has started."""
 
 import os
 import socket
@@ -16,16 +16,18 @@ from tuneyard.trial.messages import (
 )
 from tuneyard.trial.program import read_payload, write_payload
 from tuneyard.trial.run_workers import FUNCTION_FILE
-from tuneyard.trial.session import Session, Source, checked
+from tuneyard.trial.session import Session, Source, plain_metrics
 
 
-class Member(Session):
+class WorkerSession(Session):
+    """A worker's session. Its reports go to its trial, which reports for the whole group."""
+
     def __init__(self, *start: Any) -> None:
         super().__init__(*start)
         role = self.assignment.role
         assert isinstance(role, AsWorker)
         self._role = role
-        # Rank 0's port stays taken until the last moment.
+        # Keep the port bound until all ranks are ready, so that no other program takes it.
         with socket.socket() as placeholder:
             placeholder.bind((self.assignment.host, 0))
             self.send(WorkerMessage(role.rank, WorkerReady(*placeholder.getsockname())))
@@ -48,9 +50,9 @@ class Member(Session):
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         assert isinstance(source, Checkpoint | None)
         rank, own = self._role.rank, Path(self.assignment.folder)
-        with self.turn("report()"):
+        with self.exclusive("report()"):
             size = size_to_stage(source, own) if source else None
-            result = checked(metrics) if rank == 0 else None
+            result = plain_metrics(metrics) if rank == 0 else None
             self.send(WorkerMessage(rank, WorkerReported(result, size, self.can_resume)))
             while isinstance(order := self._next_body(), StagePart):
                 assert source
@@ -60,6 +62,6 @@ class Member(Session):
             self.checkpoint, self._checkpoint_wanted = order.checkpoint, order.checkpoint_wanted
 
     def _next_body(self) -> Any:
-        mail = self.next_mail()
-        assert isinstance(mail, WorkerMessage)
-        return mail.body
+        message = self.next_worker_message()
+        assert isinstance(message, WorkerMessage)
+        return message.body

@@ -16,18 +16,22 @@ _MAX_SLACK = 2_000_000_000
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card, or a MIG instance of one."""
+
     id: str
     """What goes into `CUDA_VISIBLE_DEVICES`."""
     uuid: str | None = None
     """None where NVML does not know the card, or cannot tell which one `id` means."""
     exclusive: bool = False
+    """Its compute mode admits only one process."""
 
 
 def discover(declared: int | None) -> list[Gpu]:
+    """The GPUs to schedule on. `declared` overrides their number, even if there are fewer."""
     mask = _inherited_mask()
     with nvml() as present:
         handles = _handles() if present else []
-        found = _outside_a_mask(handles) if mask is None else _inside(mask, handles)
+        found = _all_devices(handles) if mask is None else _devices_in_mask(mask, handles)
     if declared is None:
         return found
     if mask is not None and declared > len(mask):
@@ -37,6 +41,12 @@ def discover(declared: int | None) -> list[Gpu]:
         )
     ids = mask or [str(index) for index in range(declared)]
     return found[:declared] + [Gpu(name) for name in ids[len(found) : declared]]
+
+
+def visible() -> list[Gpu]:
+    """The cards in `CUDA_VISIBLE_DEVICES`, including declared ones that NVML does not know."""
+    mask = _inherited_mask()
+    return discover(None if mask is None else len(mask))
 
 
 @contextlib.contextmanager
@@ -54,6 +64,7 @@ def nvml() -> Iterator[bool]:
 
 
 def _inherited_mask() -> list[str] | None:
+    """The entries of `CUDA_VISIBLE_DEVICES`, or None if it is not set."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:
         return None
@@ -72,13 +83,13 @@ def _handles() -> list[Any]:
     return handles
 
 
-def _outside_a_mask(handles: list[Any]) -> list[Gpu]:
+def _all_devices(handles: list[Any]) -> list[Gpu]:
     return [_describe(unit) for card in handles for unit in _instances(card) or [card]]
 
 
-def _inside(mask: list[str], handles: list[Any]) -> list[Gpu]:
-    known = _outside_a_mask(handles)
-    # NVML counts by bus and CUDA by speed, so their numbers agree only among equal cards.
+def _devices_in_mask(mask: list[str], handles: list[Any]) -> list[Gpu]:
+    known = _all_devices(handles)
+    # NVML numbers cards by bus and CUDA by speed, so the two agree only if the cards are alike.
     same_order = (
         os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         or len({pynvml.nvmlDeviceGetName(card) for card in handles}) == 1
@@ -118,7 +129,7 @@ def _describe(handle: Any) -> Gpu:
 
 @dataclass(frozen=True)
 class Reading:
-    """A card's memory, in bytes."""
+    """One measurement of a card's memory, in bytes."""
 
     total: int
     used: int
@@ -127,12 +138,12 @@ class Reading:
 
     @property
     def slack(self) -> int:
-        """The driver and a desktop hold some memory on a card that counts as free."""
+        """How much can be in use on a card that still counts as free, as by a desktop."""
         return min(_MAX_SLACK, self.total // 10)
 
 
 def read(uuid: str) -> Reading | None:
-    """Call inside `nvml()`. None if the card cannot be read."""
+    """Measure a card, or return None if it cannot be read. Call this inside `nvml()`."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)

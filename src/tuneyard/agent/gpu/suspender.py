@@ -1,4 +1,4 @@
-"""Runs `cuda_checkpoint` for the agent, without making it wait."""
+"""Suspending and restoring GPU memory in helper processes, so that the agent never blocks."""
 
 import os
 import subprocess
@@ -8,36 +8,45 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuneyard.agent.gpu.cuda_checkpoint import REFUSED
+from tuneyard.system import processes
 
 _BOOT = (
     "import sys; sys.path[:] = {path!r}; from tuneyard.agent.gpu import cuda_checkpoint; "
-    "from tuneyard.system import processes; processes.die_with_parent(); cuda_checkpoint.main()"
+    "from tuneyard.system import processes; processes.die_with_parent_process({parent}); "
+    "cuda_checkpoint.main()"
 )
 _TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a probe, a suspend or a restore went."""
+
     worked: bool
     harmless: bool = True
+    """Whether the target process can go on, even if the action did not work."""
     cause: str = ""
 
 
-Then = Callable[[Verdict], None]
+Callback = Callable[[Verdict], None]
 
 
 class Suspender:
+    """Runs `cuda_checkpoint`, and calls back from `poll` when it has finished."""
+
     def __init__(self, path: list[str]) -> None:
-        self._boot = _BOOT.format(path=path)
-        self._helpers: list[tuple[subprocess.Popen[str], float, Then]] = []
-        self._support: dict[str, Verdict | list[Then]] = {}
-        """For each card the verdict, or those who wait for the probe to give one."""
+        self._boot = _BOOT.format(path=path, parent=os.getpid())
+        self._helpers: list[tuple[subprocess.Popen[str], float, Callback]] = []
+        self._support: dict[str, Verdict | list[Callback]] = {}
+        """For each card, whether suspending works, or the callbacks that wait to know."""
 
     @property
     def busy(self) -> bool:
         return bool(self._helpers)
 
-    def probe(self, card: str, then: Then) -> None:
+    def probe(self, card: str, on_done: Callback) -> None:
+        """Find out whether suspending works on a card. It is tried only once."""
+
         def probed(verdict: Verdict) -> None:
             self._support[card] = verdict
             for waiter in waiters:
@@ -45,31 +54,31 @@ class Suspender:
 
         match self._support.get(card):
             case Verdict() as verdict:
-                then(verdict)
+                on_done(verdict)
             case list(waiters):
-                waiters.append(then)
+                waiters.append(on_done)
             case None:
-                waiters = self._support[card] = [then]
+                waiters = self._support[card] = [on_done]
                 self._start(card, ["probe"], probed)
 
-    def move(self, action: str, card: str, pid: int, then: Then) -> None:
+    def move(self, action: str, card: str, pid: int, on_done: Callback) -> None:
         def moved(verdict: Verdict) -> None:
-            # What this experiment's trials do with the card is not supported. Risk no other.
-            if not verdict.worked and os.path.exists(f"/proc/{pid}"):
+            # These trials use a CUDA feature that cannot be suspended, so do not try again.
+            if not verdict.worked and processes.is_running(pid):
                 self._support[card] = verdict
-            then(verdict)
+            on_done(verdict)
 
         self._start(card, [action, str(pid)], moved)
 
     def poll(self) -> None:
         for entry in list(self._helpers):
-            helper, deadline, then = entry
+            helper, deadline, on_done = entry
             if time.monotonic() > deadline:
                 helper.kill()
             if (code := helper.poll()) is not None:
                 self._helpers.remove(entry)
                 cause = helper.communicate()[0].strip()[-300:] or f"its helper ended with {code}"
-                then(Verdict(code == 0, code in (0, REFUSED), cause))
+                on_done(Verdict(code == 0, code in (0, REFUSED), cause))
 
     def close(self) -> None:
         while self._helpers:
@@ -77,7 +86,7 @@ class Suspender:
             helper.kill()
             helper.communicate()
 
-    def _start(self, card: str, arguments: list[str], then: Then) -> None:
+    def _start(self, card: str, arguments: list[str], on_done: Callback) -> None:
         helper = subprocess.Popen(
             [sys.executable, "-c", self._boot, *arguments],
             env={**os.environ, "CUDA_VISIBLE_DEVICES": card},
@@ -88,4 +97,4 @@ class Suspender:
             errors="replace",
             start_new_session=True,
         )
-        self._helpers.append((helper, time.monotonic() + _TIMEOUT, then))
+        self._helpers.append((helper, time.monotonic() + _TIMEOUT, on_done))

@@ -1,7 +1,7 @@
 """Ray inside a trial: Ray Train's workers, and tasks and actors.
 
-A trial connects as a job of its own, so Ray removes all that it made when its process ends. All
-that we use of Ray Train's internals is in this module.
+A trial connects to Ray as a separate job, so Ray removes its tasks, actors and placement groups
+when its process ends. Every use of Ray Train's internals is in this module.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from typing import Any
 from tuneyard.common import pickling
 from tuneyard.common.lazy import after_import
 from tuneyard.core.resources import CPU
+from tuneyard.system import sockets
 from tuneyard.transport import wire
 from tuneyard.trial.messages import StopWorkers, TrialWarning, WorkersRequest
 from tuneyard.trial.resources import as_resource_spec
@@ -27,8 +28,8 @@ from tuneyard.trial.session import Session
 
 JOB_VARIABLE = "TUNEYARD_RAY_JOB"
 
-_BEFORE_LENDING = 1.0
-_BEFORE_TELLING = 10.0
+_LEND_CPU_AFTER = 1.0
+_WARN_AFTER = 10.0
 
 
 def install() -> None:
@@ -45,9 +46,10 @@ def teach_pickling() -> None:
         pickling.REDUCERS[kind] = lambda value: (_load, (ray.cloudpickle.dumps(value),))
 
 
+@functools.cache
 def report_socket() -> str:
-    """Where Train's controller, which runs on the trial's node, sends it results."""
-    return _listener().getsockname()[1:].decode()  # type: ignore[no-any-return]
+    """The name of the socket on which Ray Train's controller sends results to this trial."""
+    return f"tuneyard-{os.urandom(16).hex()}"
 
 
 def _load(pickled: bytes) -> Any:
@@ -61,9 +63,9 @@ def _load(pickled: bytes) -> Any:
 
 
 @contextlib.contextmanager
-def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
-    """Wait by the same rule as `run_workers`, and then leave the room to Ray."""
-    with session.turn("Ray"):
+def _reserved_for_ray(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator[None]:
+    """Reserve resources as `run_workers` does, and let Ray start its own processes on them."""
+    with session.exclusive("Ray"):
         answer = session.ask(WorkersRequest([as_resource_spec(bundle) for bundle in bundles], None))
         if answer.failure:
             raise answer.failure.exception()
@@ -77,6 +79,7 @@ def _room_for(session: Session, bundles: Sequence[dict[str, float]]) -> Iterator
 
 
 def _own_session() -> Session | None:
+    """The session, if this is a trial's main thread and it is free to ask for resources."""
     session = Session.current
     on_main = threading.current_thread() is threading.main_thread()
     if session and on_main and session.pid == os.getpid() and session.assignment.role is None:
@@ -85,7 +88,7 @@ def _own_session() -> Session | None:
 
 
 def _wrap_init(ray: Any) -> None:
-    """Ray calls this by itself at first use."""
+    """Make `ray.init` join the driver's cluster. Ray also calls it by itself on first use."""
     job, init = json.loads(os.environ[JOB_VARIABLE]), ray.init
 
     @functools.wraps(init)
@@ -101,21 +104,21 @@ def _wrap_get(ray: Any) -> None:
 
     @contextlib.contextmanager
     def lending(references: list[Any], count: int, timeout: float | None) -> Iterator[float | None]:
-        """As in a Ray task, the CPU of a trial that waits is free for what it waits for."""
+        """While the trial waits for Ray, lend its CPUs to what it waits for, as a Ray task does."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
         with contextlib.ExitStack() as stack:
-            session, patience = _own_session(), _BEFORE_LENDING
-            while session and time.monotonic() + patience < end:
-                ready = wait(references, num_returns=count, timeout=patience, fetch_local=False)[0]
+            session, interval = _own_session(), _LEND_CPU_AFTER
+            while session and time.monotonic() + interval < end:
+                ready = wait(references, num_returns=count, timeout=interval, fetch_local=False)[0]
                 if len(ready) == count:
                     break
                 cpus = sum(bundle.get(CPU, 0) for bundle in session.share.bundles)
                 if stuck := _unscheduled(ray):
                     if cpus and not session.has_workers and _would_help(ray, stuck, cpus):
-                        stack.enter_context(_room_for(session, [{CPU: cpus}]))
-                    elif patience == _BEFORE_TELLING:
-                        _tell_why(ray, session, stuck[0])
-                    patience = _BEFORE_TELLING
+                        stack.enter_context(_reserved_for_ray(session, [{CPU: cpus}]))
+                    elif interval == _WARN_AFTER:
+                        _warn_unschedulable(ray, session, stuck[0])
+                    interval = _WARN_AFTER
             yield None if timeout is None else max(0.0, end - time.monotonic())
 
     @functools.wraps(get)
@@ -137,6 +140,7 @@ def _wrap_get(ray: Any) -> None:
 
 
 def _unscheduled(ray: Any) -> list[dict[str, float]]:
+    """The resource requests of the tasks and actors that Ray has yet to place."""
     from ray.autoscaler.v2.sdk import get_cluster_status
 
     demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
@@ -153,7 +157,7 @@ def _would_help(ray: Any, stuck: list[dict[str, float]], cpus: float) -> bool:
     return any(Counter(wanted) <= free for wanted in stuck)
 
 
-def _tell_why(ray: Any, session: Session, wanted: dict[str, float]) -> None:
+def _warn_unschedulable(ray: Any, session: Session, wanted: dict[str, float]) -> None:
     free, total = ray.available_resources(), ray.cluster_resources()
     there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in wanted)
     text = f"waits for Ray, which cannot place a task or actor that needs {wanted}."
@@ -175,11 +179,12 @@ def _wrap_fit(module: Any) -> None:
         count = (
             scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[0]
         )
-        with _room_for(session, [each] * count):
+        with _reserved_for_ray(session, [each] * count):
             return _relay_reports(session, lambda: fit(trainer))
 
     def without_cleaner(trainer: Any) -> list[Any]:
-        # It is a detached actor that outlives a killed fit(), and the job's end does its work.
+        # The cleaner is a detached actor that would outlive a killed fit(). It is not needed,
+        # since Ray removes the placement groups when the trial's job ends.
         cleaner = module.PlacementGroupCleanerCallback
         return [each for each in default_callbacks(trainer) if not isinstance(each, cleaner)]
 
@@ -188,15 +193,13 @@ def _wrap_fit(module: Any) -> None:
 
 @functools.cache
 def _listener() -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0tuneyard-{os.urandom(16).hex()}")
-    listener.listen()
+    listener = sockets.listen_locally(report_socket())
     listener.settimeout(0.05)
     return listener
 
 
 def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
-    """Run `fit` aside, so that this thread can report, and unwind if the trial is stopped."""
+    """Run `fit` on another thread, so that this one can report, and unwind if it is stopped."""
     outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def run() -> None:
@@ -205,13 +208,17 @@ def _relay_reports(session: Session, fit: Callable[[], Any]) -> Any:
         except BaseException as error:
             outcome.put((None, error))
 
+    listener = _listener()
     threading.Thread(target=run, daemon=True).start()
     while outcome.empty():
-        session.heed()
-        with contextlib.suppress(TimeoutError, ConnectionError), _listener().accept()[0] as line:
-            if wire.is_same_user(line):
-                session.report(wire.receive(line).unpack())
-                wire.send(line, wire.pack(None, "an answer"))
+        session.exit_if_asked()
+        with (
+            contextlib.suppress(TimeoutError, ConnectionError),
+            listener.accept()[0] as connection,
+        ):
+            if wire.is_same_user(connection):
+                session.report(wire.receive(connection).unpack())
+                wire.send(connection, wire.pack(None, "an answer"))
     result, error = outcome.get()
     if error:
         raise error

@@ -1,4 +1,4 @@
-"""What trainables of earlier years call."""
+"""The older ways in which a trainable reports and saves, such as `tune.report(loss=...)`."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ import cloudpickle
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint
 from tuneyard.trial import context
 from tuneyard.trial.session import Session
+from tuneyard.tune.compat.settings import is_from_ray, unless_local
 
 _DICT_FILE = "dict_checkpoint.pkl"
 
@@ -33,8 +34,8 @@ def report(
     if keywords or metrics is None:
         bare = {} if metrics is None else {"_metric": metrics}
         metrics = {**(metrics if isinstance(metrics, Mapping) else bare), **keywords}
-    if type(checkpoint).__module__.startswith("ray."):
-        checkpoint = Checkpoint(checkpoint.path)
+    if is_from_ray(checkpoint):
+        checkpoint = Checkpoint(checkpoint.path, unless_local(checkpoint.filesystem))
     try:
         context.report(metrics, checkpoint=checkpoint or (_pending[-1] if _pending else None))
     finally:
@@ -54,7 +55,7 @@ def is_session_enabled() -> bool:
 
 
 def adapt(trainable: Any) -> Any:
-    """Serve a registered name, and a function that takes a `checkpoint_dir` argument."""
+    """Resolve a registered name, and wrap a function that takes a `checkpoint_dir` argument."""
     if isinstance(trainable, str):
         if trainable not in registered:
             raise TypeError(
