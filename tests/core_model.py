@@ -225,7 +225,7 @@ class Cluster:
         if order == "leaving":
             self.exit(trial, Outcome.DISMISSED)
         elif isinstance(order, commands.Save):
-            self.report(trial, Report(works, works, cpus_fixed=process.report.cpus_fixed))
+            self.report(trial, Report(works, works, 0, process.report.uses_old_cpus))
         elif isinstance(order, commands.Reshare):
             process.share = order.share
             self.report(trial, process.report)

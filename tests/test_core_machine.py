@@ -54,7 +54,12 @@ rules = st.builds(
     max_total_size=st.sampled_from([None, 4, 12]),
 )
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=2)
-reports = st.builds(Report, saved=st.booleans(), can_save=st.booleans(), cpus_fixed=st.booleans())
+reports = st.builds(
+    Report,
+    saved=st.booleans(),
+    can_save=st.booleans(),
+    uses_old_cpus=st.sampled_from([False, False, True]),
+)
 verdicts = st.sampled_from([events.Resumed, events.Paused, events.Paused, events.Stopped])
 picks, trials = st.integers(0, 100), st.integers(0, 8)
 alive = precondition(lambda self: self.cluster.processes)
@@ -183,7 +188,7 @@ class Experiment(RuleBasedStateMachine):
 
         if (trial := self.pick(index, can_report)) is not None:
             can_save = report.can_save and not self.processes[trial].workers
-            self.cluster.report(trial, Report(report.saved, can_save, 0, report.cpus_fixed))
+            self.cluster.report(trial, Report(report.saved, can_save, 0, report.uses_old_cpus))
             self.tell(verdict(trial))
             for _ in range(then % 4):
                 self.decide()

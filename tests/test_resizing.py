@@ -52,23 +52,56 @@ def test_a_gpu_fraction_shrinks_in_place_and_makes_room(sweep, folder, tmp_path)
     assert most_at_once(folder, "paused") == 0
 
 
-def test_a_new_cpu_count_restarts_from_the_checkpoint_at_the_head_of_the_queue(
+def reads_its_cpus_once(config):
+    cpus = share()["CPU"]
+    climb(config)
+    return {"cpus": cpus}
+
+
+@pytest.mark.slow
+def test_resized_trials_restart_at_the_head_of_the_queue_and_do_not_pile_up(
     sweep, folder, tmp_path
 ):
-    tuneyard.init(num_cpus=4)
+    tuneyard.init(num_cpus=4, num_gpus=4)
     space = {"rate": 1, "steps": 3, "log": tmp_path / "log"}
-    results = sweep(climb, space, num_samples=200, scheduler=resizing_to({"cpu": 2}))
+    results = sweep(climb, space, num_samples=200, scheduler=resizing_to({"cpu": 2, "gpu": 1}))
     assert results.num_terminated == 200
     assert (restarts(tmp_path / "log"), repeated_steps(tmp_path / "log")) == (200, 0)
     assert new_trials_that_jumped_the_queue(folder) == []
     assert most_at_once(folder, "queued", "paused") <= 4
 
 
-def test_a_trial_without_a_checkpoint_keeps_its_cpus(sweep, tmp_path, caplog):
-    space = {"rate": 1, "steps": 3, "saves": False, "log": tmp_path / "log"}
-    sweep(climb, space, scheduler=resizing_to({"cpu": 2}))
+def test_a_trainable_that_reads_its_cpus_only_at_its_start_is_restarted_for_more(sweep, tmp_path):
+    space = {"rate": 1, "steps": 4, "log": tmp_path / "log"}
+    (result,) = sweep(reads_its_cpus_once, space, scheduler=resizing_to({"cpu": 2}))
+    assert result.metrics["cpus"] == 2
+    assert (restarts(tmp_path / "log"), repeated_steps(tmp_path / "log")) == (1, 0)
+
+
+def test_without_a_checkpoint_it_runs_on_and_the_user_is_told(sweep, tmp_path, caplog):
+    space = {"rate": 1, "steps": 4, "saves": False, "log": tmp_path / "log"}
+    sweep(reads_its_cpus_once, space, scheduler=resizing_to({"cpu": 2}))
     assert restarts(tmp_path / "log") == 0
     assert "keeps running until it has a checkpoint" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_count", [None, "1"])
+def test_thread_pools_follow_a_new_number_of_cpus_in_place(sweep, monkeypatch, own_count):
+    def train(config):
+        import threadpoolctl
+        import torch
+
+        for _ in range(2):
+            pools = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+            counts = {*pools, torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])}
+            tune.report({"threads": sorted(counts), "cpus": share()["CPU"]})
+
+    if own_count:
+        monkeypatch.setenv("OMP_NUM_THREADS", own_count)
+    (result,) = sweep(train, scheduler=resizing_to({"cpu": 2}))
+    assert history(result, "threads") == [[1], [1 if own_count else 2]]
+    assert (history(result, "cpus"), len(set(history(result, "pid")))) == ([1, 2], 1)
 
 
 def test_growth_that_does_not_fit_waits_and_cannot_deadlock(sweep, tmp_path):

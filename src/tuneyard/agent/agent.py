@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tuneyard.agent import logs, messages
 from tuneyard.agent.attempt import Attempt
+from tuneyard.agent.environment import thread_counts
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
@@ -89,7 +90,8 @@ class Agent:
                         self._kill_after(attempt, grace)
                 case messages.Reshare(share=share, message=order):
                     attempt.tracker.share, attempt.resizing = share, True
-                    self._send(attempt, self._with_caps(attempt, order))
+                    threads = thread_counts(share, self._templates.environment)
+                    self._send(attempt, replace(self._with_caps(attempt, order), threads=threads))
                 case messages.Examine(action="measure"):
                     self._measure(attempt)
                 case messages.Examine(action="freeze"):

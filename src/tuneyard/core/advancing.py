@@ -88,7 +88,8 @@ def _share_to_take_up(process: Process) -> Share | None:
 def _why_exit(state: State, process: Process) -> Reason | None:
     if state.draining:
         return Why.INTERRUPTED
-    return process.exit_for or (Why.NEW_SHARE if process.target is None else None)
+    needs_restart = process.target is None or process.report.uses_old_cpus
+    return process.exit_for or (Why.NEW_SHARE if needs_restart else None)
 
 
 def _wants_checkpoint(state: State, trial: TrialRecord, process: Process) -> bool:

@@ -36,8 +36,8 @@ class Report(Struct, frozen=True):
     """It writes a checkpoint when asked, as a class trainable does."""
     at_risk: float = 0.0
     """Seconds of work that its latest checkpoint lacks."""
-    cpus_fixed: bool = False
-    """It has read its CPU count once and for all, so only a new process would use another."""
+    uses_old_cpus: bool = False
+    """It has been resized, but read its number of CPUs once and for all before that."""
 
 
 @dataclass(slots=True, eq=False)

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from tuneyard.core import steering
 from tuneyard.core.advancing import advance
 from tuneyard.core.commands import Ended
 from tuneyard.core.lifecycle import Busy, Exiting, Footprint, Halt, Halted, Parked
@@ -56,13 +55,11 @@ def _finish_order(
 
 
 def _take_report(state: State, trial: TrialRecord, process: Process, report: Report) -> None:
-    earlier, process.report = process.report, report
+    process.report = report
     state.checkpoints.release(trial.number)
     trial.has_saved |= report.saved or report.can_save
     if report.saved:
         process.save_wanted, trial.unsaved_recalls = False, 0
-    if report.cpus_fixed != earlier.cpus_fixed:
-        steering.retarget(state, trial, process)
 
 
 def _has_let_go(trial: TrialRecord, process: Process) -> bool:

@@ -86,11 +86,6 @@ class Need(Struct, frozen=True):
     """The same, for anywhere. Empty if only those very nodes and devices will do."""
 
 
-def thread_count(share: Share | Request) -> int:
-    """How many threads the libraries of a process with this share are told to use."""
-    return max(1, share.amounts.get(CPU, 0) // WHOLE)
-
-
 def format_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:

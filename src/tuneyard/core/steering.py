@@ -5,8 +5,8 @@ from tuneyard.core.advancing import advance
 from tuneyard.core.commands import Ended, Warned
 from tuneyard.core.lifecycle import Parked, Queued, Stored
 from tuneyard.core.reasons import EndReason, Why
-from tuneyard.core.records import PausedBy, Process, TrialRecord
-from tuneyard.core.resources import Request, thread_count
+from tuneyard.core.records import PausedBy, TrialRecord
+from tuneyard.core.resources import Request
 from tuneyard.core.state import State
 from tuneyard.core.warnings import KeepsShare
 
@@ -82,27 +82,16 @@ def edit(
         process.exit_for = None
 
 
-def retarget(state: State, trial: TrialRecord, process: Process) -> None:
-    """Work out whether the live process can take up its trial's request, or must restart."""
-    target = process.assigned.resized(trial.request)
-    new_threads = thread_count(process.assigned) != thread_count(trial.request)
-    needs_restart = new_threads and process.report.cpus_fixed
-    if target is not None and (needs_restart or not state.ledger.allows(target)):
-        target = None
-    if target != process.target:
-        process.target = target
-        state.admission.grow(trial)
-        state.needs_admission = True
-        state.to_advance[trial] = None
-
-
 def _resize(state: State, trial: TrialRecord, request: Request) -> None:
     if never := state.ledger.why_never(request):
         state.commands.append(Warned(trial.number, KeepsShare(never)))
         return
     trial.request, state.needs_admission = request, True
-    if trial.process:
-        retarget(state, trial, trial.process)
+    if process := trial.process:
+        target = process.assigned.resized(request)
+        process.target = target if target is not None and state.ledger.allows(target) else None
+        state.admission.grow(trial)
+        state.to_advance[trial] = None
 
 
 def _set_paused(state: State, trial: TrialRecord, paused_by: PausedBy) -> None:

@@ -77,11 +77,12 @@ def message_for(order: commands.Order, trial: Trial) -> agent.ToAgent:
 
 def _summary(report: process.Report, trial: Trial) -> records.Report:
     if report.staged and report.can_resume:
-        return records.Report(True, report.can_save, 0.0, True)
+        return records.Report(True, report.can_save, 0.0, report.uses_old_cpus)
     latest = trial.resume_point if report.can_resume else None
     at_risk = report.progress.seconds - (latest.progress.seconds if latest else 0)
     # A checkpoint that it cannot load is no better for being written again.
-    return records.Report(False, report.can_save and not report.staged, at_risk, True)
+    can_save = report.can_save and not report.staged
+    return records.Report(False, can_save, at_risk, report.uses_old_cpus)
 
 
 def _checkpoint_path(trial: Trial) -> str | None:

@@ -58,5 +58,5 @@ class TuneContext:
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
         """The current share. In a worker or a service, that process's own."""
-        bundles = Session.current.share.bundles if Session.current else None
+        bundles = Session.current.read_share() if Session.current else None
         return PlacementGroupFactory(bundles) if bundles else None

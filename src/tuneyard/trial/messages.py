@@ -20,6 +20,8 @@ class SetShare(Message, frozen=True):
     gpus: dict[str, int]
     caps: list[float] = []
     """For each card, the fraction that PyTorch's allocator may take. The agent fills it in."""
+    threads: dict[str, str] = {}
+    """After a resize, the new values of OMP_NUM_THREADS and its like. The agent fills them in."""
 
 
 class AsWorker(Message, frozen=True):
@@ -111,6 +113,8 @@ class Report(Message, frozen=True):
     """It has looked for a checkpoint to load, so a new attempt would resume from one."""
     last: bool = False
     """This is the trainable's return value, so the trial does not wait for an answer."""
+    uses_old_cpus: bool = False
+    """Its number of CPUs has changed, and only a new process would make use of that."""
 
 
 class Imported(Message, frozen=True):

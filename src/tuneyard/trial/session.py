@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 from tuneyard.common.nested import Metrics
 from tuneyard.common.plain import LimitError, plain
+from tuneyard.core.resources import CPU
 from tuneyard.model.checkpoint import STAGING_PREFIX, Checkpoint, folder_size, size_to_stage, stage
 from tuneyard.system import files, sockets
 from tuneyard.transport.channel import Channel
-from tuneyard.trial import memory, storage_errors
+from tuneyard.trial import memory, storage_errors, threads
 from tuneyard.trial.libraries import ImportWatch
 from tuneyard.trial.messages import (
     Answer,
@@ -89,6 +90,9 @@ class Session:
         self.assignment = assignment
         self.checkpoint = assignment.checkpoint
         self.tracker = ProgressTracker(assignment.trial_id, assignment.progress, assignment.host)
+        self._cpus_read: int | None = None
+        """The number of CPUs that the trainable has last seen, if it has ever looked."""
+        self._uses_old_cpus = False
         self._set_share(assignment.share)
         # Python writes the number of each handled signal to this pipe, even for a user's handler.
         self._signals, writer = files.nonblocking_pipe()
@@ -104,6 +108,7 @@ class Session:
             result = self.tracker.add_automatic_keys(result)
             if staged:
                 result["should_checkpoint"] = True
+            self._uses_old_cpus = self._cpus_read not in (None, self._cpus)
             self._send_report(result, staged, last)
             if not last:
                 self._await_answer()
@@ -174,6 +179,11 @@ class Session:
             self._channel.send(DiskFull(plain(cause)))
         return True
 
+    def read_share(self) -> list[dict[str, float]]:
+        """For the trainable. One that reads it only at its start is restarted for new CPUs."""
+        self._cpus_read = self._cpus
+        return self.share.bundles
+
     def usage(self) -> Usage | None:
         return memory.usage() if self.assignment.measured or self.share.gpus else None
 
@@ -207,7 +217,8 @@ class Session:
         self, result: Metrics | None, staged: Staged | None, last: bool = False
     ) -> None:
         abilities = bool(self.saver) and not self.has_workers, self.can_resume
-        self.send(Report(self.tracker.progress, result, staged, self.usage(), *abilities, last))
+        progress, usage = self.tracker.progress, self.usage()
+        self.send(Report(progress, result, staged, usage, *abilities, last, self._uses_old_cpus))
 
     def _await_answer(self) -> ToTrial:
         """Wait for the answer to the last message, and obey any orders that come before it."""
@@ -230,7 +241,12 @@ class Session:
                     raise Dismissed(0)
 
     def _set_share(self, share: SetShare) -> None:
-        self.share = share
+        if share.threads:
+            if threads.has_fixed_pool() and self._cpus_read is None:
+                self._cpus_read = self._cpus
+            threads.resize(share.threads)
+        self.share, self._uses_old_cpus = share, False
+        self._cpus: int = max(1, int(sum(bundle.get(CPU, 0) for bundle in share.bundles)))
         self._allocator.cap(share.caps)
 
     def _stage(self, source: Source) -> Staged | None:

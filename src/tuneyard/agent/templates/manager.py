@@ -52,7 +52,7 @@ class Templates:
         self._on_forked = on_forked
         self._on_exited = on_exited
         self._log = os.path.join(os.path.dirname(program.payload), "agent.log")
-        self._environment = {
+        self.environment = {
             **os.environ,
             **program.environment,
             "TUNE_ORIG_WORKING_DIR": program.launch_folder,
@@ -68,7 +68,7 @@ class Templates:
         self._never_preload.update(imported.unsafe)
 
     def fork(self, attempt: AttemptId, share: Share, connection: socket.socket) -> None:
-        self._fork(attempt, self._environment | for_share(share, self._environment), connection)
+        self._fork(attempt, self.environment | for_share(share, self.environment), connection)
 
     def kill(self, attempts: Set[AttemptId]) -> None:
         """Kill these attempts. Call this again until `on_exited` has been called for each.
