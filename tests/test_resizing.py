@@ -59,9 +59,7 @@ def reads_its_cpus_once(config):
 
 
 @pytest.mark.slow
-def test_resized_trials_restart_at_the_head_of_the_queue_and_do_not_pile_up(
-    sweep, folder, tmp_path
-):
+def test_resized_trials_restart_at_the_head_of_the_queue(sweep, folder, tmp_path):
     tuneyard.init(num_cpus=4, num_gpus=4)
     space = {"rate": 1, "steps": 3, "log": tmp_path / "log"}
     results = sweep(climb, space, num_samples=200, scheduler=resizing_to({"cpu": 2, "gpu": 1}))

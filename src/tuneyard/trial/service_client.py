@@ -207,8 +207,8 @@ class _Connection:
             here = Session.current.assignment.node if Session.current else None
             with contextlib.suppress(OSError):
                 if address.remote and address.node != here:
-                    return wire.connect_remotely(address.remote)
-                return wire.connect(address.socket)
+                    return _greeted(wire.connect_remotely(address.remote))
+                return _greeted(wire.connect(address.socket))
             directory = own_directory() or (in_driver() if in_driver else None)
             if directory is None or (Session.current and Session.current.pid != os.getpid()):
                 raise ServiceError(f"The service {self._name!r} is not running.")
@@ -223,6 +223,16 @@ class _Connection:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()
+
+
+def _greeted(connection: socket.socket) -> socket.socket:
+    """A process that is dying may still accept a connection, but it will never speak on it."""
+    try:
+        wire.receive(connection)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 def _address(answer: Answer) -> Address:

@@ -130,6 +130,8 @@ class ServiceSession(Session):
             connection if local else wire.secure(connection, True) as peer,
         ):
             allowed = not local or wire.is_same_user(peer)
+            if allowed:
+                wire.send(peer, wire.Pickled(b""))  # The greeting that `_greeted` waits for.
             while allowed:
                 self._calls.put((wire.receive(peer), replies))
                 wire.send(peer, replies.get())
