@@ -501,3 +501,21 @@ def test_a_library_whose_randomness_a_fork_would_change_is_not_preloaded(
 ):
     library("probe", f"import os; PID = os.getpid(); {on_import}; draw = lambda: [{draw}]")
     assert draws_of_four_trials(sweep) == ([distinct], False)
+
+
+def test_a_class_that_restores_its_whole_dict_keeps_counting_iterations(sweep, tmp_path):
+    class Saver(tune.Trainable):
+        def step(self):
+            if self.iteration == 1 and not (tmp_path / "failed").exists():
+                (tmp_path / "failed").touch()
+                raise RuntimeError("once")
+            return {"seen": self.iteration}
+
+        def save_checkpoint(self, checkpoint_dir):
+            return self.__dict__
+
+        def load_checkpoint(self, checkpoint):
+            self.__dict__.update(checkpoint)
+
+    [result] = sweep(Saver, stop={"training_iteration": 4}, checkpoint_frequency=1, max_failures=1)
+    assert history(result, "seen") == [0, 1, 2, 3]

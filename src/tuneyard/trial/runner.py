@@ -88,6 +88,7 @@ def _run_class(session: Session, kind: type[classes.Trainable], config: Config) 
     try:
         if session.checkpoint:
             classes.read_checkpoint(trainable, Path(session.checkpoint))
+            trainable._tune_progress = session.tracker  # It may have restored its whole __dict__.
         if classes.can_save(kind):
             session.can_resume = classes.can_load(kind)
             session.saver = functools.partial(classes.write_checkpoint, trainable)
