@@ -114,6 +114,7 @@ def test_a_paused_trial_is_suspended_so_that_another_gets_the_card(sweep, gpus, 
 
 
 @pytest.mark.parametrize("fault", ["old driver", "checkpoint", "restore"])
+@pytest.mark.slow
 def test_a_suspend_that_fails_falls_back_to_the_checkpoint(sweep, gpus, caplog, fault):
     gpus().break_call(fault)
     space = {"sizes": [12, 12], "saves": True}
@@ -131,6 +132,7 @@ def test_suspended_memory_counts_against_paused_memory(sweep, gpus, folder):
     assert sum(reason.startswith("suspended") for *_, reason in story(folder)) == 1
 
 
+@pytest.mark.slow
 def test_ten_early_stops_each_free_the_card(sweep, gpus):
     gpus()
     results = sweep(with_gpu(1), {"sizes": [14] * 5}, num_samples=10, stop={"step": 1})
@@ -152,6 +154,7 @@ def test_wait_for_gpu_defaults_to_the_trials_share(sweep, gpus):
     assert not sweep(with_gpu(0.4, train)).errors
 
 
+@pytest.mark.slow
 def test_later_trials_keep_room_for_a_peak_that_comes_late(sweep, gpus):
     gpus()
     results = sweep(

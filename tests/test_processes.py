@@ -24,8 +24,6 @@ from tuneyard.agent import logs
 from tuneyard.agent.agent import Agent
 from tuneyard.agent.messages import ToProcess
 
-SLOW = pytest.mark.slow
-
 
 @pytest.mark.slow
 def test_trials_share_no_state_and_no_random_numbers(sweep):
@@ -62,6 +60,7 @@ def test_the_users_own_modules_run_afresh_in_each_trial(script, tmp_path):
     assert output == "{(True, '--flag', 'yes', 0.5488)}\n"
 
 
+@pytest.mark.slow
 def test_a_trial_may_pickle_and_pool_what_its_script_defines(script):
     output = script("""
         import multiprocessing, pickle
@@ -81,6 +80,7 @@ def test_a_trial_may_pickle_and_pool_what_its_script_defines(script):
     assert output == "[True, True, True]\n"
 
 
+@pytest.mark.slow
 def test_spawning_from_a_script_with_no_guard_starts_no_second_sweep(script, folder):
     script("""
         import multiprocessing
@@ -167,11 +167,13 @@ def test_a_library_sees_the_variables_that_a_trial_sets_before_importing_it(swee
         "os.getsid(0) == PID or os.abort()",
     ],
 )
+@pytest.mark.slow
 def test_a_library_that_a_template_cannot_hold_is_left_to_the_trials(sweep, library, misdeed):
     library("probe", f"import os, subprocess, threading; PID = os.getpid(); {misdeed}")
     assert importers(sweep)[0] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_huge_closure_is_written_once_and_is_private_to_each_trial(sweep, folder):
     data = np.zeros(200_000_000, dtype=np.uint8)
 
@@ -264,6 +266,7 @@ def test_an_early_stop_unwinds_the_trial_even_if_it_swallows_exceptions(sweep):
 
 
 @pytest.mark.parametrize("ending", ["return", "stop", "raise", "kill"])
+@pytest.mark.slow
 def test_no_descendant_is_alive_when_the_next_trial_starts(sweep, tmp_path, ending):
     def train(config):
         earlier = [int(pid) for (pid,) in notes(tmp_path / "daemons")]
@@ -487,15 +490,11 @@ def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(swe
     [
         ("import random; random.seed(0)", "random.random()", 1),
         ("import numpy; numpy.random.seed(0)", "numpy.random.rand()", 1),
-        pytest.param("import torch; torch.manual_seed(0)", "torch.rand(1)", 1, marks=SLOW),
-        pytest.param(
-            "import torch; OWN = torch.Generator(); OWN.seed()",
-            "torch.rand(1, generator=OWN)",
-            4,
-            marks=SLOW,
-        ),
+        ("import torch; torch.manual_seed(0)", "torch.rand(1)", 1),
+        ("import torch; OWN = torch.Generator(); OWN.seed()", "torch.rand(1, generator=OWN)", 4),
     ],
 )
+@pytest.mark.slow
 def test_a_library_whose_randomness_a_fork_would_change_is_not_preloaded(
     sweep, library, on_import, draw, distinct
 ):

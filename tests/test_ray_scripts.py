@@ -119,6 +119,7 @@ def test_the_spellings_of_air_and_train_work_in_trials_and_their_modules(
         ("from ray import tune; tune.run(print, restore='x')", "does not offer restore"),
     ],
 )
+@pytest.mark.slow
 def test_a_name_that_is_not_offered_gives_the_nearest_alternative(tuneyard_run, line, advice):
     assert advice in tuneyard_run(line, options=LOCAL, status=1)
 
