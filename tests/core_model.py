@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from tuneyard.core import commands, events, reasons
 from tuneyard.core.lifecycle import Footprint, Outcome, Phase
-from tuneyard.core.machine import Core
 from tuneyard.core.reasons import Purpose, Why
 from tuneyard.core.records import Report
 from tuneyard.core.resources import Share
+from tuneyard.core.state_machine import Core
 from tuneyard.ui.reasons import describe
 
 CHECKPOINT_SIZE = 2

@@ -34,11 +34,11 @@ from tuneyard.core.events import (
     Withheld,
 )
 from tuneyard.core.lifecycle import TRANSITIONS, Exiting, Footprint, Outcome, Parked, Phase
-from tuneyard.core.machine import Core
 from tuneyard.core.reasons import Purpose, Verbatim, Why
 from tuneyard.core.records import Report
 from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
+from tuneyard.core.state_machine import Core
 from tuneyard.ui.reasons import describe
 
 SAVED = Report(saved=True)

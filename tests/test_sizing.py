@@ -74,11 +74,11 @@ def test_the_model_learns_which_keys_move_the_peak():
     assert model.predict(config(1024, "adam")) > max(peak.values())
 
 
-@pytest.mark.parametrize(("saturates_at", "seats"), [(1, 2), (4, 4), (8, 8)])
-def test_packing_stops_where_throughput_stops_rising(saturates_at, seats):
+@pytest.mark.parametrize(("saturates_at", "max_trials"), [(1, 2), (4, 4), (8, 8)])
+def test_packing_stops_where_throughput_stops_rising(saturates_at, max_trials):
     packing = Packing()
     for _ in range(30):
-        crowd = packing.seats
+        crowd = packing.max_trials
         for trial in range(crowd):
             packing.stepped(trial, (1 + trial) * max(1, crowd / saturates_at), crowd)
-    assert packing.seats == seats
+    assert packing.max_trials == max_trials

@@ -7,7 +7,7 @@ from tuneyard.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tuneyard import tune
-    from tuneyard.driver.runtime import init
+    from tuneyard.driver.engine_choice import init
     from tuneyard.engines.slurm.settings import Slurm
     from tuneyard.services import service
     from tuneyard.trial.context import should_checkpoint
@@ -21,7 +21,7 @@ __getattr__ = on_first_use(
     __name__,
     {
         "Slurm": "tuneyard.engines.slurm.settings",
-        "init": "tuneyard.driver.runtime",
+        "init": "tuneyard.driver.engine_choice",
         "run_workers": "tuneyard.trial.run_workers",
         "service": "tuneyard.services",
         "should_checkpoint": "tuneyard.trial.context",

@@ -42,11 +42,11 @@ def doctor() -> None:
 
 def _trials() -> str:
     from tuneyard import tune
-    from tuneyard.driver import runtime
+    from tuneyard.driver import engine_choice
     from tuneyard.system import hardware
 
     began = time.perf_counter()
-    runtime.init(engine="local", num_gpus=0)
+    engine_choice.init(engine="local", num_gpus=0)
     with tempfile.TemporaryDirectory() as folder:
         run_config = tune.RunConfig(storage_path=folder, verbose=0)
         for error in tune.Tuner(lambda config: 0, run_config=run_config).fit().errors:

@@ -32,13 +32,13 @@ def job(
     """Run a command in the foreground, on a share of this machine or of its pool."""
     from tuneyard import tune
     from tuneyard.cli.job_terminal import TerminalRelay
-    from tuneyard.driver import runtime
+    from tuneyard.driver import engine_choice
     from tuneyard.trial.command import job as trainable
 
     number = getattr(signal.Signals, f"SIG{recall_signal.upper().removeprefix('SIG')}", None)
     if number is None:
         fail(f"There is no signal {recall_signal}. Name one such as TERM or USR1.")
-    runtime.set_default_engine(engine and engine.value)
+    engine_choice.set_default_engine(engine and engine.value)
     with exit_on_error(ValueError):
         terminal = TerminalRelay()
         (result,) = tune.Tuner(

@@ -29,7 +29,7 @@ def run(
 
 
 def _replace_ray_tune(engine: str | None) -> None:
-    from tuneyard.driver import runtime
+    from tuneyard.driver import engine_choice
     from tuneyard.tune import translate
     from tuneyard.tune.compat import redirect
     from tuneyard.tune.logger import TBXLoggerCallback
@@ -42,7 +42,7 @@ def _replace_ray_tune(engine: str | None) -> None:
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"
     ):
         translate.DEFAULT_CALLBACKS.append(TBXLoggerCallback)
-    runtime.set_default_engine(engine)
+    engine_choice.set_default_engine(engine)
 
 
 def _run_as_main(script: str, arguments: list[str]) -> None:

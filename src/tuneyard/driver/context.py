@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tuneyard.common.notices import Notices
 from tuneyard.core.events import Event
-from tuneyard.core.machine import Core
 from tuneyard.core.reasons import Reason
+from tuneyard.core.state_machine import Core
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.loop import Loop
 from tuneyard.driver.plan import Plan

@@ -129,7 +129,7 @@ class TrialController:
         return any(trial.paused for trial in self.live.values())
 
     def has_requests(self) -> bool:
-        return bool(self._requests or self._experiment.edits)
+        return bool(self._requests or self._experiment.trial_changes)
 
     def was_cloned_during(self, trial: int, attempt: int) -> bool:
         """What such an attempt had reported, and was yet to be recorded, no longer counts."""
@@ -142,8 +142,8 @@ class TrialController:
                 self._clone(*request)
             else:
                 self._context.tell(request)
-        while self._experiment.edits:
-            number, what = self._experiment.edits.pop()
+        while self._experiment.trial_changes:
+            number, what = self._experiment.trial_changes.pop()
             trial = self._experiment.trials[number]
             if what == "config":
                 self._reconfigure(trial)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuneyard.common.errors import StorageError, TuneError
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
-from tuneyard.core.machine import Core
+from tuneyard.core.state_machine import Core
 from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.capacity import grant_initial_capacity

@@ -13,7 +13,7 @@ from tuneyard.agent.messages import AgentWarning, FromProcess, ProcessExited
 from tuneyard.common.notices import Notices
 from tuneyard.core import commands
 from tuneyard.core.events import Delayed, Event
-from tuneyard.core.machine import Core
+from tuneyard.core.state_machine import Core
 from tuneyard.driver.capacity import CapacityBalancer
 from tuneyard.driver.children.processes import ChildProcesses
 from tuneyard.driver.children.router import ChildRouter

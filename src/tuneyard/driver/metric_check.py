@@ -9,7 +9,7 @@ from tuneyard.core.reasons import EndReason
 from tuneyard.driver.plan import Plan
 from tuneyard.model.trial import Trial
 from tuneyard.search.searcher import as_list
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 
 _RESULTS_BEFORE_WARNING = 100
 _TRIALS_BEFORE_ERROR = 5

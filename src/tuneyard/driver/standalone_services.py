@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuneyard.common.notices import Notices
-from tuneyard.core.machine import Core
 from tuneyard.core.resources import Share
 from tuneyard.core.state import Rules
-from tuneyard.driver import runtime
+from tuneyard.core.state_machine import Core
+from tuneyard.driver import engine_choice
 from tuneyard.driver.capacity import grant_initial_capacity
 from tuneyard.driver.children.service_requests import ServiceRequests
 from tuneyard.driver.loop import Loop
@@ -72,7 +72,7 @@ class _ServiceHost:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        engine, core = runtime.make_engine(), Core(Rules())
+        engine, core = engine_choice.make_engine(), Core(Rules())
         grant_initial_capacity(core, engine)
         # There is no storage_path yet. The home folder is the likeliest to be on every node.
         parent = os.path.expanduser("~") if engine.is_remote else None

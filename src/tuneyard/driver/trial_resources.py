@@ -105,8 +105,8 @@ class TrialResources:
         ]
         on_card = len(others) + 1 if all(map(packing.has_stepped, others)) else None
         packing.stepped(trial.number, seconds, on_card)
-        if self._core.ledger.nodes[node].card_limits.get(card) != packing.seats:
-            self._context.tell(CardLimited(node, card, packing.seats))
+        if self._core.ledger.nodes[node].card_limits.get(card) != packing.max_trials:
+            self._context.tell(CardLimited(node, card, packing.max_trials))
 
     def stopped_running(self, trial: Trial) -> None:
         """For now or for good."""

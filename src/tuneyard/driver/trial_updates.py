@@ -78,7 +78,7 @@ class TrialUpdates:
             case commands.Start():
                 trial.attempt = update.attempt
                 if trial.has_new_config():
-                    trial.take_up_config()
+                    trial.start_new_config()
                     experiment.save_config(trial)
             case commands.Ended():
                 trial.ending, trial.paused = trial.ending or update.reason, False

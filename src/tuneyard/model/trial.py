@@ -107,14 +107,14 @@ class Trial:
     next_checkpoint: int = 0
     past_configs: list[tuple[int, Config]] = field(default_factory=list)
     """Each config that it had before, with the last step that was run with it."""
-    edits: set[tuple[int, str]] = field(default_factory=set)
+    changes: set[tuple[int, str]] = field(default_factory=set)
     """Where `update_resources` and `set_config` tell the driver of a change. Trials share it."""
 
     def update_resources(self, resources: Any) -> None:
         """For schedulers: ask for another share."""
         self.placement_group_factory = as_placement(resources)
         self.resized = True
-        self.edits.add((self.number, "resources"))
+        self.changes.add((self.number, "resources"))
 
     def set_config(self, config: Config) -> None:
         """For schedulers: go on from the next checkpoint with another config."""
@@ -123,13 +123,13 @@ class Trial:
         self.config = config
         flat = flatten(config)
         self.evaluated_params = {k: flat.get(k, v) for k, v in self.evaluated_params.items()}
-        self.edits.add((self.number, "config"))
+        self.changes.add((self.number, "config"))
 
     def has_new_config(self) -> bool:
         """Whether no attempt has started with `config` since it was set."""
         return bool(self.past_configs) and self.past_configs[-1][0] == _UNTIL_RESTART
 
-    def take_up_config(self) -> None:
+    def start_new_config(self) -> None:
         """Note that the steps after its resume point are run with `config`."""
         step = self.resume_point.progress.step if self.resume_point else 0
         self.past_configs = [(min(last, step), config) for last, config in self.past_configs]

@@ -15,7 +15,7 @@ class Packing:
     """
 
     def __init__(self) -> None:
-        self.seats = 2
+        self.max_trials = 2
         self._sharing_at_last_step: dict[int, int | None] = {}
         self._step_times: dict[int, dict[int, float]] = {}
         """For each trial, how long a step takes with each number of trials on the card."""
@@ -29,7 +29,7 @@ class Packing:
             return
         times = self._step_times.setdefault(trial, {})
         times[sharing] = (times.get(sharing, seconds) + seconds) / 2
-        if sharing == self.seats:
+        if sharing == self.max_trials:
             self._steps += 1
             if self._steps > 0 and (halved := times.get(sharing // 2)):
                 self._gains.append(2 * halved / seconds)
@@ -44,9 +44,9 @@ class Packing:
 
     def _decide(self) -> None:
         if len(self._gains) >= _SAMPLES and statistics.median(self._gains) < MIN_GAIN:
-            self.seats, self._steps = self.seats // 2, -_STEPS_BEFORE_RETRY
-        elif len(self._gains) >= _SAMPLES or self._steps >= _SAMPLES * self.seats:
-            self.seats, self._steps = self.seats * 2, 0
+            self.max_trials, self._steps = self.max_trials // 2, -_STEPS_BEFORE_RETRY
+        elif len(self._gains) >= _SAMPLES or self._steps >= _SAMPLES * self.max_trials:
+            self.max_trials, self._steps = self.max_trials * 2, 0
         else:
             return
         self._gains.clear()

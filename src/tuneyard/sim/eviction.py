@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tuneyard.core import commands, events
 from tuneyard.core.lifecycle import Footprint, Outcome
-from tuneyard.core.machine import Core
 from tuneyard.core.reasons import PoolRecall
 from tuneyard.core.records import Report
 from tuneyard.core.resources import WHOLE, Grant, Request
 from tuneyard.core.state import Rules
+from tuneyard.core.state_machine import Core
 
 _REASON = PoolRecall("recalled")
 _CARD = Grant("job", gpus={"card": WHOLE})

@@ -124,9 +124,9 @@ class Experiment:
             if new:
                 database.keep_spare(self._connection, self._path)
             self._undo = undo.pop_all()
-        self.edits: set[tuple[int, str]] = set()
+        self.trial_changes: set[tuple[int, str]] = set()
         for trial in self.trials:
-            trial.edits = self.edits
+            trial.changes = self.trial_changes
         self.checkpoint_holders = {trial: None for trial in self.trials if trial.checkpoints}
         self.checkpoint_bytes = sum(
             stored.size for trial in self.trials for stored in trial.checkpoints.values()
@@ -153,7 +153,7 @@ class Experiment:
 
     def add(self, trial: Trial) -> None:
         """Call `save_config` too, once its scheduler has seen it."""
-        trial.edits = self.edits
+        trial.changes = self.trial_changes
         self.trials.append(trial)
         folder = self._unknown_folders.pop(trial.trial_id, None)
         if folder and recovery.has_same_config(trial, folder):
@@ -302,7 +302,7 @@ class Experiment:
         """If a trial ended before it ran as a clone, give it back its own config and checkpoint."""
         if trial.step and (config := trial.config_at(trial.step)) is not trial.config:
             trial.set_config(config)
-            trial.edits.discard((trial.number, "config"))
+            trial.changes.discard((trial.number, "config"))
             self.save_config(trial)
             files.write_params(trial)
             while (latest := trial.resume_point) and latest.result.get(

@@ -38,8 +38,8 @@ from tuneyard.trial.messages import (
     Usage,
     WorkerMessage,
 )
-from tuneyard.trial.meter import ProgressTracker
 from tuneyard.trial.program import Program
+from tuneyard.trial.progress import ProgressTracker
 
 Writer = Callable[[Path], bool]
 """Writes a checkpoint into a folder, and returns whether there was anything to write."""

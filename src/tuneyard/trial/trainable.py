@@ -14,7 +14,7 @@ from tuneyard.common.placement import PlacementGroupFactory
 from tuneyard.model.checkpoint import Checkpoint
 from tuneyard.model.trial import Progress
 from tuneyard.trial.context import TuneContext
-from tuneyard.trial.meter import ProgressTracker
+from tuneyard.trial.progress import ProgressTracker
 from tuneyard.trial.session import Session
 
 _DICT_FILE = "_dict_checkpoint.pkl"

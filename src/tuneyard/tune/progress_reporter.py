@@ -10,7 +10,7 @@ from tuneyard.common.nested import flatten, merit, number
 from tuneyard.common.text import printable
 from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 from tuneyard.ui.reporters import say
 from tuneyard.ui.summary import show
 

@@ -12,7 +12,7 @@ from tuneyard.common.nested import Config, Metrics, flatten, merit, number
 from tuneyard.model.checkpoint import Checkpoint
 from tuneyard.model.trial import Trial
 from tuneyard.store.files import read_results
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 
 if TYPE_CHECKING:
     import pandas

@@ -10,7 +10,7 @@ from typing import Any
 from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
-from tuneyard.driver import launch, runtime
+from tuneyard.driver import engine_choice, launch
 from tuneyard.driver.restore import RestoreOptions, Start
 from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
@@ -107,7 +107,7 @@ class Tuner:
             start = self._settings.pack()
             plan = make_plan(self._trainable, self._settings)
             folder = self._new_folder()
-        trials = launch.run(plan, runtime.make_engine(), folder, start)
+        trials = launch.run(plan, engine_choice.make_engine(), folder, start)
         self._results = ResultGrid(folder, trials, plan.metric, plan.mode)
         return self._results
 

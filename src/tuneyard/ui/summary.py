@@ -12,7 +12,7 @@ from tuneyard.common.nested import flatten, merit, number
 from tuneyard.common.text import printable
 from tuneyard.core.resources import CPU, GPU, MEMORY, WHOLE, format_bytes
 from tuneyard.model.trial import Trial
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 
 _VALUES_SHOWN = 3
 

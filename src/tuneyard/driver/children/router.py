@@ -7,7 +7,7 @@ from tuneyard.common.notices import Notices
 from tuneyard.core import commands
 from tuneyard.core.events import ChildLost
 from tuneyard.core.lifecycle import Outcome
-from tuneyard.core.machine import Core
+from tuneyard.core.state_machine import Core
 from tuneyard.driver.children.processes import Attempt, ChildProcesses
 from tuneyard.driver.children.service_requests import LookUp
 from tuneyard.driver.children.services import Services

@@ -1,6 +1,6 @@
 """Constants that scripts, and other parts of Ray, import from `ray.tune.result`."""
 
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 from tuneyard.tune.compat.session import is_session_enabled
 
 AUTO_RESULT_KEYS = tuple(sorted(AUTOMATIC_KEYS))

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuneyard import tune
 from tuneyard.common.lazy import after_import, on_first_use
-from tuneyard.driver import runtime
+from tuneyard.driver import engine_choice
 from tuneyard.trial.program import SET_UP
 from tuneyard.tune.compat import session
 from tuneyard.tune.compat.modules import Alias, view_of
@@ -127,7 +127,7 @@ def _declare_capacity(address: str | None = None, **options: Any) -> None:
     capacity = {name: options.pop(name, None) for name in ("num_cpus", "num_gpus", "resources")}
     capacity["memory"] = options.pop("_memory", None)
     if any(value is not None for value in capacity.values()):
-        runtime.init(**capacity)
+        engine_choice.init(**capacity)
     elif sys._getframe(1).f_globals.get("__name__", "").startswith("ray."):
         raise RuntimeError("That call needs a running Ray: leave out --engine.")
     environment = dict(options.pop("runtime_env", None) or {})

@@ -13,7 +13,7 @@ from tuneyard.common.errors import TuneError
 from tuneyard.common.nested import flatten, merit, number
 from tuneyard.core.resources import WHOLE
 from tuneyard.model.trial import Trial
-from tuneyard.trial.meter import AUTOMATIC_KEYS
+from tuneyard.trial.progress import AUTOMATIC_KEYS
 from tuneyard.ui import status
 from tuneyard.ui.experiment_view import ExperimentView
 from tuneyard.ui.report import figures, timeline
