@@ -2,19 +2,24 @@ PYTHON ?= python3
 # Without root or Slurm this is empty, and the Slurm tests skip and say why.
 SANDBOX = $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo scripts/slurm-sandbox)
 
-.PHONY: demo test bench clean
+.PHONY: demo quick test lint bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/tuneyard demo
 
-test: .venv-dev/ready
+quick: lint
+	.venv-dev/bin/pytest -m "not (slow or ray or slurm)"
+
+test: lint
+	.venv-dev/bin/pytest -m "not slurm"
+	$(SANDBOX) .venv-dev/bin/pytest -m slurm
+
+lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 	.venv-dev/bin/python -m compileall -q src
-	.venv-dev/bin/pytest -m "not slurm"
-	$(SANDBOX) .venv-dev/bin/pytest -m slurm
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m compileall -q src

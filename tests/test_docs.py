@@ -40,7 +40,7 @@ def run_example(page, launcher=(sys.executable,)):
     return last_line
 
 
-@pytest.mark.parametrize("page", ["guide", "workers", "reference", "resources"])
+@pytest.mark.parametrize("page", ["guide", "workers", "reference", "resources", "architecture"])
 def test_the_opening_example_runs(page):
     run_example(page)
 

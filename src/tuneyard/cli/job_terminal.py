@@ -12,6 +12,7 @@ from typing import Any
 
 from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
+from tuneyard.system import sockets
 from tuneyard.transport import wire
 from tuneyard.trial.command import ENDING
 
@@ -28,9 +29,7 @@ class TerminalRelay(Callback):
 
     def __init__(self) -> None:
         self.name = f"tuneyard-{os.urandom(16).hex()}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.name}")
-        self._listener.listen()
+        self._listener = sockets.listen_locally(self.name)
         self._connection: socket.socket | None = None
         self._running = False
         self._log_offset = 0
@@ -67,7 +66,7 @@ class TerminalRelay(Callback):
     def _forward_signal(self, number: int, frame: FrameType | None) -> None:
         with contextlib.suppress(OSError):
             if self._running and self._connection:
-                self._connection.send(bytes([number]), socket.MSG_NOSIGNAL)
+                self._connection.send(bytes([number]), sockets.NO_SIGPIPE)
                 return
         if number in ENDING:  # The command is queued or frozen, so it cannot handle the signal.
             sys.exit(128 + number)

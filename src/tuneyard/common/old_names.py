@@ -18,10 +18,11 @@ _MOVED = {
     "tuneyard.worker.context": "tuneyard.trial.context",
     "tuneyard.worker.crew": "tuneyard.trial.run_workers",
     "tuneyard.worker.messages": "tuneyard.trial.messages",
+    "tuneyard.worker.meter": "tuneyard.trial.progress",
     "tuneyard.worker.service": "tuneyard.trial.service_client",
     "tuneyard.worker.trainable": "tuneyard.trial.trainable",
 }
-_RENAMED = {"Ending": "EndReason"}
+_RENAMED = {"Ending": "EndReason", "Meter": "ProgressTracker"}
 
 
 class _OldModules:

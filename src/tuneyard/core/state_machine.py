@@ -9,7 +9,7 @@ from tuneyard.core import (
     events,
     exits,
     recalls,
-    replies,
+    reports,
     services,
     stalls,
     starting,
@@ -201,13 +201,13 @@ class Core:
             case _ if trial.is_exiting:
                 pass
             case events.Reported():
-                replies.reported(state, trial, process, event.report)
+                reports.reported(state, trial, process, event.report)
             case events.Measured():
-                replies.measured(state, trial, process, event.footprint)
+                reports.measured(state, trial, process, event.footprint)
             case events.DiskRequested():
                 state.checkpoints.requested(event)
             case events.Returned():
-                replies.returned(state, trial)
+                reports.returned(state, trial)
 
     def _from_engine(self, event: events.CapacityEvent) -> None:
         state = self._state

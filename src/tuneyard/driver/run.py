@@ -72,10 +72,7 @@ class ExperimentRun:
                     RunState.INTERRUPTED if self._core.draining else RunState.FINISHED
                 )
                 self.commit()
-                loop.capacity.upcoming = ()
-                loop.services.end(None)
-                while loop.children.alive:
-                    loop.turn(_TICK / 10)
+                self._end_services()
         except Exception as error:
             with contextlib.suppress(TuneError):
                 context.experiment.abandon(f"{type(error).__name__}: {error}"[:300])
@@ -132,6 +129,14 @@ class ExperimentRun:
                 self._loop.turn(0 if self._loop.backlog else _TICK, self)
         finally:
             self._reporter.close()
+
+    def _end_services(self) -> None:
+        loop = self._loop
+        loop.capacity.upcoming = ()
+        loop.services.end(None)
+        while loop.children.alive:
+            loop.turn(_TICK / 10)
+        self._catch_up()  # Raises if a last save found the disk full.
 
     def _has_work(self) -> bool:
         if self._loop.backlog:

@@ -20,7 +20,7 @@ from tuneyard.core.resources import CPU, MEMORY, Grant, Need, Request, Share
 from tuneyard.engines.base import Borrowed, Capacity, CapacityDemand, Engine, FromEngine
 from tuneyard.pool import protocol
 from tuneyard.pool.protocol import AllocationTerms, ClientState, HeldAllocation
-from tuneyard.system import hardware
+from tuneyard.system import hardware, sockets
 from tuneyard.trial.program import Program
 
 _TICK = 0.02
@@ -230,7 +230,7 @@ class PoolEngine(Engine):
         if self._connection and state != self._last_sent:
             self._last_sent = state
             try:
-                self._connection.sendall(protocol.encode(state), socket.MSG_NOSIGNAL)
+                self._connection.sendall(protocol.encode(state), sockets.NO_SIGPIPE)
             except OSError:
                 self._disconnect()
 

@@ -9,6 +9,7 @@ import psutil
 from tuneyard.agent.gpu import nvml
 from tuneyard.core.resources import CPU, WHOLE, Grant, Need, Request, Share
 from tuneyard.quotas.teams import Allocation, Member, QueuedRequest
+from tuneyard.system import processes
 
 _MAX_WORKERS = 1024
 
@@ -29,12 +30,12 @@ class Identity:
 
     @classmethod
     def of(cls, uid: int, pid: int, key: str) -> "Identity":
-        if (started := _start_time(pid)) is None:
+        if (started := processes.start_time(pid)) is None:
             raise ProtocolError("it cannot see your process. Join from outside any container.")
         return cls(uid, pid, started, key)
 
     def is_alive(self) -> bool:
-        return _start_time(self.pid) == self.started
+        return processes.start_time(self.pid) == self.started
 
 
 @dataclass(eq=False)
@@ -82,7 +83,7 @@ class Client:
         for pid in reading.by_process if reading else ():
             with contextlib.suppress(psutil.Error):
                 younger = (
-                    _start_time(pid) or 0
+                    processes.start_time(pid) or 0
                 ) >= self.identity.started and pid != self.identity.pid
                 if younger and psutil.Process(pid).uids().real == self.identity.uid:
                     found.append(pid)
@@ -90,7 +91,9 @@ class Client:
 
     def has_survivors(self) -> bool:
         """Whether any process that `kill` signalled is still running."""
-        return any(process.is_running() and _start_time(process.pid) for process in self.killed)
+        return any(
+            process.is_running() and processes.start_time(process.pid) for process in self.killed
+        )
 
 
 def check_share(share: Share, within: Share) -> None:
@@ -120,13 +123,3 @@ def _checked_need(need: Need, server: Grant) -> tuple[Request, ...] | Share:
     if any(request.amounts.get(CPU, 0) > server.amounts[CPU] for request in need.requests):
         raise ProtocolError("a request asks for more CPUs than the server has.")
     return need.requests
-
-
-def _start_time(pid: int) -> float | None:
-    """When a process started, in clock ticks since boot. None if it is gone or a zombie."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] == b"Z" else float(fields[19])

@@ -6,8 +6,6 @@ import fcntl
 import logging
 import os
 import signal
-import socket
-import struct
 import time
 from collections import Counter
 
@@ -19,13 +17,13 @@ from tuneyard.pool import protocol
 from tuneyard.pool.clients import Client, ProtocolError
 from tuneyard.pool.settings import Settings
 from tuneyard.pool.state import MAX_EXPERIMENTS_PER_USER, PoolState
+from tuneyard.system import sockets
 
 _TICK = 0.1
 _FIRST_MESSAGE_TIMEOUT = 5.0
 _MIN_GAP = 0.01
 _TIME_PER_USER = 0.1
 """The fraction of the daemon's time that one user's messages may take."""
-_CREDENTIALS = struct.Struct("3i")
 
 log = logging.getLogger("tuneyard")
 
@@ -95,10 +93,7 @@ class _Daemon:
     async def _handle_connection(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        peer = writer.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
-        pid, uid, _ = _CREDENTIALS.unpack(peer)
+        pid, uid = sockets.peer_ids(writer.get_extra_info("socket"))
         self._connections[uid] += 1
         try:
             if self._connections[uid] > MAX_EXPERIMENTS_PER_USER + 8:

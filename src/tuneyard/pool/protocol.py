@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, field
 
 from tuneyard.common.errors import TuneError
 from tuneyard.core.resources import Grant, Need, Share
+from tuneyard.system import sockets
 
 SOCKET_VARIABLE = "TUNEYARD_POOL"
 TEAM_VARIABLE = "TUNEYARD_TEAM"
@@ -124,7 +125,7 @@ def call(path: str, first: ToDaemon) -> tuple[socket.socket, ToClient]:
     try:
         connection.settimeout(5)
         connection.connect(path)
-        connection.sendall(encode(first), socket.MSG_NOSIGNAL)
+        connection.sendall(encode(first), sockets.NO_SIGPIPE)
         while not line.endswith(b"\n"):
             ahead = connection.recv(MAX_LINE, socket.MSG_PEEK)
             if not ahead:

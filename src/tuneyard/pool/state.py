@@ -6,7 +6,6 @@ import pwd
 import time
 from collections.abc import Container
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 
@@ -26,6 +25,7 @@ from tuneyard.pool.protocol import (
 from tuneyard.pool.settings import Settings
 from tuneyard.quotas.policy import QuotaPolicy
 from tuneyard.quotas.teams import Allocation, Member, Team, size_of
+from tuneyard.system import hardware
 
 FORMAT = 1
 MAX_EXPERIMENTS_PER_USER = 128
@@ -184,7 +184,9 @@ class PoolState:
         draft = self._settings.state.with_suffix(".new")
         draft.write_bytes(
             msgspec.json.encode(
-                _StoredPool(FORMAT, _boot_id(), self._newest_allocation + 1, self._usage, clients)
+                _StoredPool(
+                    FORMAT, hardware.boot_id(), self._newest_allocation + 1, self._usage, clients
+                )
             )
         )
         draft.replace(self._settings.state)
@@ -279,7 +281,7 @@ class PoolState:
         for name in stored.usage.keys() & teams.keys():
             teams[name].recent_borrowing, teams[name].gpu_seconds = stored.usage[name]
         due = time.monotonic() + self._settings.grace
-        for entry in stored.clients if stored.boot == _boot_id() else ():
+        for entry in stored.clients if stored.boot == hardware.boot_id() else ():
             # A team that was removed from the pool file has no quota, so all it holds is borrowed.
             team = teams.setdefault(entry.team, Team(entry.team, {CPU: 0, GPU: 0}))
             client = self._add_client(entry.identity, entry.name, team)
@@ -306,7 +308,3 @@ def _login(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()

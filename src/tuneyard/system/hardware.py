@@ -62,3 +62,8 @@ def _text(path: Path) -> str:
 def _slurm(name: str) -> list[int]:
     value = os.environ.get(name, "")
     return [int(value)] if value.isdigit() and int(value) else []
+
+
+def boot_id() -> str:
+    """Changes with each boot, after which stored process ids and monotonic times mean nothing."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()

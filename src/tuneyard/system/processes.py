@@ -110,6 +110,16 @@ def is_running(pid: int) -> bool:
     return state not in b"ZX" or thread_count > 1
 
 
+def start_time(pid: int) -> float | None:
+    """When a process started, in clock ticks since boot. None if it is gone or a zombie."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] == b"Z" else float(fields[19])
+
+
 def session_of(pid: int) -> int | None:
     try:
         return os.getsid(pid)
