@@ -65,8 +65,10 @@ class Process:
 
 
 class Cluster:
-    def __init__(self, rules, grants, sent):
-        self.core, self.rules, self.grants, self.sent = Core(rules), rules, grants, sent
+    def __init__(self, rules, grants):
+        self.core, self.rules, self.grants = Core(rules), rules, grants
+        self.log = []
+        """Every event and command, in order."""
         self.processes, self.final, self.claims, self.services = {}, {}, {}, {}
         self.ended, self.may_lose_work, self.failures = set(), set(), Counter()
         self.checkpoints, self.resume_points = {}, {}
@@ -75,7 +77,7 @@ class Cluster:
             self.tell(events.Granted(grant))
 
     def tell(self, event):
-        self.sent.add(type(event))
+        self.log.append(event)
         self.obey(self.core.handle(event))
 
     def decide(self, urgent=False):
@@ -85,6 +87,7 @@ class Cluster:
 
     def obey(self, decided):
         for command in decided:
+            self.log.append(command)
             if isinstance(command, commands.ClaimDecision):
                 self.claim_decided(command)
             elif isinstance(command, commands.Order):

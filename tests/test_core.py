@@ -7,6 +7,7 @@ from tuneyard.core.commands import (
     Cancel,
     Dismiss,
     Kill,
+    Placed,
     Proceed,
     Save,
     ServiceFails,
@@ -267,3 +268,26 @@ def test_the_architecture_page_draws_the_table_of_transitions():
 
 def test_every_reason_has_words():
     assert all(map(describe, Why))
+
+
+def test_a_trial_that_gave_way_runs_again_once_the_claims_own_trial_is_paused():
+    core = machine(cpus=2, gpus=1, paused_memory=100)
+    submit(core, *[Request({"CPU": 1000}, (400,))] * 2)
+    started(core)
+    workers = (Request(gpus=(600,)),)
+    tell(core, Claimed(1, Purpose.WORKERS, workers, (0, 1)))
+    tell(core, Claimed(2, Purpose.WORKERS, workers, (1, 1)))
+    tell(core, Paused(0))
+    tell(core, Measured(0, 1, Footprint(1)))
+    assert Placed(2, [Share("node", {}, {"0": 600})], 1) in tell(core, Measured(1, 1, Footprint(1)))
+
+
+def test_a_recall_that_is_withdrawn_leaves_no_claim_waiting():
+    core = machine(cpus=1, gpus=1, paused_memory=0)
+    submit(core, cpus(1))
+    started(core)
+    everything = Share("node", {"CPU": 1000}, {"0": 1000})
+    tell(core, Withheld(everything, Recall(RECALLED)))
+    tell(core, Claimed(1, Purpose.WORKERS, (Request(gpus=(500,)),), (0, 1)))
+    tell(core, Withheld(everything, Recall(RECALLED, whole_node=True)))
+    assert any(isinstance(command, Placed) for command in tell(core, Withheld(Share("node"))))

@@ -1,20 +1,15 @@
-"""Random events of every kind against the core: nothing is overbooked, nothing waits for ever."""
+"""Random events of every kind against the core: nothing is overbooked, nothing waits for ever.
+
+Each walk follows from its seed alone, so what the walks cover does not vary from run to run.
+"""
 
 import math
+import os
+import random
 import typing
 from collections import Counter
 
 from core_model import CHECKPOINT_SIZE, Cluster
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from tuneyard.core import commands, events, lifecycle, state
 from tuneyard.core.lifecycle import Outcome, Phase
@@ -24,80 +19,90 @@ from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
 from tuneyard.ui.reasons import describe
 
-PIECES = [(), (), (150,), (400,), (600,), (1000,), (1000, 1000), (600, 600)]
+WALKS, STEPS = int(os.environ.get("CORE_WALKS", 1000)), 80
+
+PIECES = [(), (), (), (150,), (400,), (600,), (1000,), (1000, 1000), (600, 600)]
 PURPOSES = [Purpose.WORKERS, Purpose.WORKERS, Purpose.SERVICE, Purpose.TRIAL_SERVICE]
+MEMBERS = [Request({"CPU": 1000}), Request(gpus=(400,)), Request({"memory": 3})]
+VERDICTS = [events.Resumed] * 3 + [events.Paused] * 4 + [events.Stopped]
 RECALLS = [
     events.Recall(Verbatim("recalled"), whole_node, overdue)
-    for whole_node in (False, True)
-    for overdue in (False, True)
+    for whole_node in (False, False, True)
+    for overdue in (False, False, True)
 ]
-PARTS = [{}, {"CPU": 1000}, {"g0": 1000}]
 
-requests = st.builds(
-    lambda cpu, memory, gpus: Request({"CPU": cpu} | ({"memory": memory} if memory else {}), gpus),
-    st.sampled_from([500, 1000, 1000, 2000, 4000]),
-    st.sampled_from([0, 3, 6]),
-    st.sampled_from(PIECES),
-)
-gangs = st.lists(
-    st.sampled_from([Request({"CPU": 1000}), Request(gpus=(400,)), Request({"memory": 3})]),
-    min_size=1,
-    max_size=3,
-)
-rules = st.builds(
-    Rules,
-    max_running=st.none() | st.integers(1, 3),
-    max_failures=st.integers(0, 2),
-    save_at_end=st.booleans(),
-    paused_memory=st.sampled_from([None, 0, 4, 8, 100]),
-    num_to_keep=st.sampled_from([None, 1]),
-    max_total_size=st.sampled_from([None, 4, 12]),
-)
-nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=2)
-reports = st.builds(
-    Report,
-    saved=st.booleans(),
-    can_save=st.booleans(),
-    uses_old_cpus=st.sampled_from([False, False, True]),
-)
-verdicts = st.sampled_from([events.Resumed, events.Paused, events.Paused, events.Stopped])
-picks, trials = st.integers(0, 100), st.integers(0, 8)
-alive = precondition(lambda self: self.cluster.processes)
-
-SENT = set()
+ACTIONS = {}
 
 
-class Experiment(RuleBasedStateMachine):
-    @initialize(nodes=nodes, first=st.lists(requests, max_size=6), rules=rules)
-    def boot(self, nodes, first, rules):
+def action(weight):
+    def register(method):
+        ACTIONS[method] = weight
+        return method
+
+    return register
+
+
+class Walk:
+    """One experiment, in which each step is a random action of a policy, a process or an engine."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.choice = rng.choice
         grants = [
-            Grant(f"n{n}", {"CPU": cpus * 1000, "memory": 10}, {f"g{g}": 1000 for g in range(gpus)})
-            for n, (cpus, gpus) in enumerate(nodes)
+            Grant(
+                f"n{node}",
+                {"CPU": rng.randint(1, 4) * 1000, "memory": 10},
+                {f"g{card}": 1000 for card in range(rng.randint(0, 2))},
+            )
+            for node in range(rng.randint(1, 2))
         ]
-        self.cluster = Cluster(rules, grants, SENT)
+        rules = Rules(
+            max_running=rng.choice([None, None, 1, 2, 3]),
+            max_failures=rng.randint(0, 2),
+            save_at_end=self.chance(0.5),
+            paused_memory=rng.choice([None, 0, 4, 8, 100]),
+            num_to_keep=rng.choice([None, 1]),
+            max_total_size=rng.choice([None, None, 4, 12]),
+        )
+        self.cluster = Cluster(rules, grants)
         self.core, self.tell = self.cluster.core, self.cluster.tell
         self.processes, self.count = self.cluster.processes, 0
-        for request in first:
-            self.submit(request)
-        self.decide()
 
-    def pick(self, index, wanted=lambda process: True):
+    def run(self):
+        for _ in range(self.rng.randint(1, 6)):
+            self.submit()
+        # Leaving some actions out lets the others get further than they would among all.
+        actions = {method: weight for method, weight in ACTIONS.items() if self.chance(0.8)}
+        for method in self.rng.choices(list(actions), list(actions.values()), k=STEPS):
+            method(self)
+            self.check_the_rules()
+        self.check_that_all_ends()
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def any_request(self):
+        amounts = {"CPU": self.choice([500, 1000, 1000, 2000]), "memory": self.choice([0, 0, 3, 6])}
+        return Request(+Counter(amounts), self.choice(PIECES))
+
+    def any_trial(self):
+        return self.rng.randrange(self.count + 1)
+
+    def pick(self, wanted=lambda process: True):
         found = [trial for trial, process in self.processes.items() if wanted(process)]
-        return found[index % len(found)] if found else None
+        return self.choice(found) if found else None
 
-    def pick_part(self, index, part):
-        grant = self.cluster.grants[index % len(self.cluster.grants)]
-        kinds = (
-            {k: n for k, n in part.items() if k in kind} for kind in (grant.amounts, grant.gpus)
-        )
-        return grant, Share(grant.node, *kinds)
+    def pick_part(self, *parts):
+        grant, part = self.choice(self.cluster.grants), self.choice(parts)
+        amounts = {name: n for name, n in part.items() if name in grant.amounts}
+        return grant, Share(grant.node, amounts, {c: n for c, n in part.items() if c in grant.gpus})
 
     def is_hindered(self):
         """Whether something outside the experiment keeps trials from running."""
         nodes = self.core.ledger.nodes.values()
         return self.core.ledger.withheld() or any(node.external for node in nodes)
 
-    @rule()
+    @action(8)
     def decide(self):
         self.cluster.decide()
         assert not self.core.needs_decision()
@@ -112,121 +117,114 @@ class Experiment(RuleBasedStateMachine):
 
     # What policies and the user do.
 
-    @rule(request=requests)
-    def submit(self, request):
+    @action(3)
+    def submit(self):
+        number, request = self.count, self.any_request()
         self.count += 1
-        self.tell(events.Submitted(self.count - 1, request))
+        if self.chance(0.8):
+            self.tell(events.Submitted(number, request))
+        else:
+            self.tell(events.CheckpointsListed(number, (), None))
+            paused_by = self.choice([PausedBy.SCHEDULER, PausedBy.NOBODY])
+            self.tell(events.Submitted(number, request, attempt=1, paused_by=paused_by))
         could_fit = any(
             all(amount <= grant.amounts[name] for name, amount in request.amounts.items())
             and len(request.gpus) <= len(grant.gpus)
             for grant in self.cluster.grants
         )
-        assert self.cluster.services or (self.count - 1 in self.cluster.final) != could_fit
+        assert self.cluster.services or (number in self.cluster.final) != could_fit
 
-    @rule(request=requests, paused=st.booleans())
-    def restore(self, request, paused):
-        self.count += 1
-        self.tell(events.CheckpointsListed(self.count - 1, (), None))
-        paused_by = PausedBy.SCHEDULER if paused else PausedBy.NOBODY
-        self.tell(events.Submitted(self.count - 1, request, attempt=1, paused_by=paused_by))
+    @action(3)
+    def schedule(self):
+        self.tell(self.choice([events.Resumed, *VERDICTS])(self.any_trial()))
 
-    @rule(trial=trials, verdict=verdicts)
-    def schedule(self, trial, verdict):
-        self.tell(verdict(trial))
+    @action(1)
+    def user_pauses_or_resumes(self):
+        trial = None if self.chance(0.2) else self.any_trial()
+        self.tell(self.choice([events.Paused, events.Resumed])(trial, PausedBy.USER))
 
-    @rule(trial=st.none() | trials, verb=st.sampled_from([events.Paused, events.Resumed]))
-    def user_pauses_or_resumes(self, trial, verb):
-        self.tell(verb(trial, PausedBy.USER))
+    @action(0.2)
+    def interrupt_or_stop(self):
+        self.tell(self.choice([events.Draining(), events.Stopped(None)]))
 
-    @precondition(lambda self: self.count > 4)
-    @rule(event=st.sampled_from([events.Draining(), events.Stopped(None), events.Stalled(0)]))
-    def steer_the_experiment(self, event):
-        if not isinstance(event, events.Stalled) or self.core.is_stalled(lambda: None):
-            self.tell(event)
+    @action(1)
+    def time_passes(self):
+        self.tell(events.GraceExpired(self.choice([None, self.any_trial()])))
+        if self.core.is_stalled(lambda: None):
+            self.tell(events.Stalled(0))
 
-    @rule(trial=st.none() | trials)
-    def grace_expires(self, trial):
-        self.tell(events.GraceExpired(trial))
+    @action(1)
+    def resize(self):
+        self.tell(events.Resized(self.any_trial(), self.any_request()))
+        self.tell(events.Scored(self.any_trial(), self.rng.random()))
 
-    @rule(trial=trials, request=requests, score=st.integers(0, 3))
-    def resize(self, trial, request, score):
-        self.tell(events.Resized(trial, request))
-        self.tell(events.Scored(trial, score))
+    @action(2)
+    def resize_on_the_same_cards(self):
+        if (trial := self.pick()) is not None:
+            pieces = (self.choice([150, 600, 1000]),) * len(self.processes[trial].share.gpus)
+            self.tell(events.Resized(trial, Request(self.any_request().amounts, pieces)))
 
-    @alive
-    @rule(index=picks, piece=st.sampled_from([150, 600, 1000]), memory=st.sampled_from([1, 7]))
-    def resize_in_place(self, index, piece, memory):
-        trial = self.pick(index)
-        share = self.processes[trial].share
-        request = Request({**share.amounts, "memory": memory}, (piece,) * len(share.gpus))
-        self.tell(events.Resized(trial, request))
+    @action(1)
+    def edit(self):
+        edit = self.choice([events.Cloned, events.Reconfigured, events.SaveWanted])
+        self.tell(edit(self.any_trial()))
 
-    @alive
-    @rule(
-        index=picks, edit=st.sampled_from([events.Cloned, events.Reconfigured, events.SaveWanted])
-    )
-    def edit(self, index, edit):
-        self.tell(edit(self.pick(index)))
-
-    @alive
-    @rule(index=picks)
-    def slow_callback(self, index):
+    @action(2)
+    def slow_callback(self):
         self.cluster.decide(urgent=True)
-        if (trial := self.pick(index, lambda process: process.unsent)) is not None:
+        if (trial := self.pick(lambda process: process.unsent)) is not None:
             order = self.processes[trial].unsent
             self.tell(events.Delayed(trial, order.attempt, isinstance(order, commands.Proceed)))
             self.cluster.decide(urgent=True)
 
     # What processes do.
 
-    @alive
-    @rule(index=picks, report=reports, verdict=verdicts, then=picks)
-    def report(self, index, report, verdict, then):
+    @action(10)
+    def report(self):
         def can_report(process):  # A report may be on its way when the order to freeze is given.
             is_freezing = isinstance(process.doing, commands.Freeze) and not process.in_report
             return process.disk != "asked" and (process.doing == "working" or is_freezing)
 
-        if (trial := self.pick(index, can_report)) is not None:
-            can_save = report.can_save and not self.processes[trial].workers
-            self.cluster.report(trial, Report(report.saved, can_save, 0, report.uses_old_cpus))
-            self.tell(verdict(trial))
-            for _ in range(then % 4):
+        if (trial := self.pick(can_report)) is not None:
+            can_save = self.chance(0.4) and not self.processes[trial].workers
+            self.cluster.report(trial, Report(self.chance(0.5), can_save, 0, self.chance(0.1)))
+            self.tell(self.choice(VERDICTS)(trial))
+            for _ in range(self.rng.randrange(4)):
                 self.decide()
-                self.carry_out(index, works=True)
+                self.carry_out()
 
-    @alive
-    @rule(index=picks, works=st.booleans())
-    def carry_out(self, index, works):
-        trial = self.pick(index, lambda process: process.doing not in ("working", "waiting"))
+    @action(8)
+    def carry_out(self, success_rate=0.8):
+        trial = self.pick(lambda process: process.doing not in ("working", "waiting"))
         if trial is not None:
             if isinstance(self.processes[trial].unsent, commands.Start):
                 self.processes[trial].unsent = None
-            self.cluster.carry_out(trial, works)
+            self.cluster.carry_out(trial, self.chance(success_rate))
 
-    @alive
-    @rule(index=picks, known=st.booleans())
-    def ask_for_disk(self, index, known):
-        trial = self.pick(index, lambda process: process.doing == "working" and not process.disk)
+    @action(3)
+    def ask_for_disk(self):
+        trial = self.pick(lambda process: process.doing == "working" and not process.disk)
         if trial is not None:
             process = self.processes[trial]
             process.disk, process.unsent = "asked", None
             # Of the very first checkpoint, a size that is not known cannot be budgeted.
-            size = CHECKPOINT_SIZE if known or not self.cluster.checkpoints else None
+            size = CHECKPOINT_SIZE if self.chance(0.5) or not self.cluster.checkpoints else None
             self.tell(events.DiskRequested(trial, process.attempt, size))
             self.decide()
             if process.doing == "working" and process.disk == "writing":
                 self.cluster.report(trial, Report(saved=True))
 
-    @alive
-    @rule(index=picks, purpose=st.sampled_from(PURPOSES), wanted=gangs, again=st.booleans())
-    def claim(self, index, purpose, wanted, again):
-        trial = self.pick(index, lambda process: process.doing == "working" and not process.disk)
+    @action(4)
+    def claim(self):
+        trial = self.pick(lambda process: process.doing == "working" and not process.disk)
+        purpose = self.choice(PURPOSES)
         if trial is None or (self.processes[trial].workers and purpose is Purpose.WORKERS):
             return
         process, number = self.processes[trial], len(self.cluster.claims) + 1
-        wanted = tuple(wanted if purpose is Purpose.WORKERS else wanted[:1])
+        size = self.rng.randint(1, 3) if purpose is Purpose.WORKERS else 1
+        wanted = tuple(self.rng.choices(MEMBERS, k=size))
         pending = [c.number for c in self.core._state.admission.claims if c.owner is None]
-        if again and pending and purpose is Purpose.SERVICE:
+        if pending and purpose is Purpose.SERVICE and self.chance(0.5):
             number = pending[0]
         self.cluster.claims.setdefault(number, (trial, purpose, wanted))
         process.unsent = None
@@ -237,10 +235,9 @@ class Experiment(RuleBasedStateMachine):
         self.tell(events.Claimed(number, purpose, wanted, (trial, process.attempt)))
         self.decide()
 
-    @alive
-    @rule(index=picks)
-    def end_workers(self, index):
-        trial = self.pick(index, lambda p: p.doing == "working" and p.workers and not p.disk)
+    @action(2)
+    def end_workers(self):
+        trial = self.pick(lambda p: p.doing == "working" and p.workers and not p.disk)
         if trial is not None:
             process = self.processes[trial]
             claim, process.workers, process.unsent = process.workers, None, None
@@ -249,73 +246,64 @@ class Experiment(RuleBasedStateMachine):
             del process.below[claim]
             self.tell(events.Released(claim))
 
-    @alive
-    @rule(index=picks, event=st.sampled_from([events.Returned, events.ChildLost]))
-    def return_or_lose_a_child(self, index, event):
-        if (trial := self.pick(index, lambda process: process.is_stepping)) is not None:
+    @action(0.5)
+    def return_or_lose_a_child(self):
+        if (trial := self.pick(lambda process: process.is_stepping)) is not None:
             process = self.processes[trial]
             process.doing, process.unsent = "leaving", None
-            self.tell(event(trial, process.attempt))
+            self.tell(self.choice([events.Returned, events.ChildLost])(trial, process.attempt))
 
-    @alive
-    @rule(
-        index=picks,
-        outcome=st.sampled_from(Outcome),
-        ran_out_of=st.sampled_from([None, None, "memory", "GPU"]),
-    )
-    def exit(self, index, outcome, ran_out_of):
-        trial = self.pick(index)
-        has_it = ran_out_of != "GPU" or len(self.processes[trial].share.gpus) == 1
-        self.cluster.exit(trial, outcome, ran_out_of if has_it else None)
+    @action(1)
+    def exit(self):
+        if (trial := self.pick()) is not None:
+            on_one_card = len(self.processes[trial].share.gpus) == 1
+            ran_out_of = self.choice([None, None, "memory", "GPU" if on_one_card else None])
+            self.cluster.exit(trial, self.choice(list(Outcome)), ran_out_of)
 
-    @alive
-    @rule(index=picks)
-    def late_messages(self, index):
-        trial = self.pick(index)
-        old = self.processes[trial].attempt - 1
-        assert not self.core.expects(trial, old)
-        assert not self.core.handle(events.Reported(trial, old, Report(saved=True)))
-        assert not self.core.handle(events.Exited(trial, old, Outcome.DIED))
+    @action(0.5)
+    def late_messages(self):
+        if (trial := self.pick()) is not None:
+            old = self.processes[trial].attempt - 1
+            assert not self.core.expects(trial, old)
+            assert not self.core.handle(events.Reported(trial, old, Report(saved=True)))
+            assert not self.core.handle(events.Exited(trial, old, Outcome.DIED))
 
-    @precondition(lambda self: self.cluster.services)
-    @rule(outcome=st.sampled_from([None, Outcome.DIED, Outcome.LOST]), saves=st.booleans())
-    def end_service(self, outcome, saves):
-        claim = next(iter(self.cluster.services))
-        if outcome:
-            self.tell(events.ServiceExited(claim, 0, outcome, was_ready=True, saves=saves))
-        else:
-            del self.cluster.services[claim]
-            self.tell(events.Released(claim))
+    @action(0.5)
+    def service_dies(self):
+        for claim in list(self.cluster.services)[:1]:
+            outcome = self.choice([Outcome.DIED, Outcome.LOST])
+            self.tell(events.ServiceExited(claim, 0, outcome, True, saves=self.chance(0.5)))
+
+    @action(0.5)
+    def end_service(self):
+        if self.cluster.services:
+            self.tell(events.Released(self.cluster.services.popitem()[0]))
 
     # What engines do.
 
-    @rule(index=picks, part=st.sampled_from(PARTS), how=st.sampled_from([None, *RECALLS]))
-    def recall(self, index, part, how):
-        grant, share = self.pick_part(index, part)
-        share = grant if how and how.whole_node else share
-        self.tell(events.Withheld(share, how if share else None))
-        self.cluster.decide(urgent=index % 3 == 0)
-        if how and how.whole_node and how.overdue:
+    @action(3)
+    def recall(self):
+        grant, share = self.pick_part({}, {}, {"CPU": 1000}, {"g0": 1000})
+        recall = self.choice([None, *RECALLS]) if share else None
+        self.tell(events.Withheld(grant if recall and recall.whole_node else share, recall))
+        self.cluster.decide(urgent=self.chance(0.3))
+        if recall and recall.whole_node and recall.overdue:
             on_it = (p for p in self.processes.values() if p.share.node == grant.node)
             assert all(process.doing == "leaving" for process in on_it)
 
-    @rule(index=picks, part=st.sampled_from([{}, {}, {"memory": 4}, {"g0": 500}]))
-    def other_programs_take_memory(self, index, part):
-        self.tell(events.Occupied(self.pick_part(index, part)[1]))
+    @action(0.5)
+    def other_programs_take_memory(self):
+        self.tell(events.Occupied(self.pick_part({}, {}, {"memory": 4}, {"g0": 500})[1]))
 
-    @rule(index=picks, starved=st.booleans(), limit=st.integers(1, 3))
-    def engine_news(self, index, starved, limit):
-        node = self.pick_part(index, {})[0].node
-        news = events.Idle(node), events.Starved(starved), events.CardLimited(node, "g0", limit)
-        self.tell(news[index // 2 % 3])
+    @action(1)
+    def engine_news(self):
+        node = self.choice(self.cluster.grants).node
+        limit = events.CardLimited(node, "g0", self.rng.randint(1, 3))
+        self.tell(self.choice([events.Idle(node), events.Starved(self.chance(0.5)), limit]))
 
-    @invariant()
-    def nothing_is_overbooked(self):
+    def check_the_rules(self):
         for grant in self.cluster.grants:
             assert self.cluster.held_on(grant.node) <= Counter({**grant.amounts, **grant.gpus})
-
-    @invariant()
-    def the_rules_are_kept(self):
         cluster, rules = self.cluster, self.cluster.rules
         parked = [process for process in self.processes.values() if process.parked]
         if rules.paused_memory is None:
@@ -333,18 +321,18 @@ class Experiment(RuleBasedStateMachine):
         """Every step is its trial's last, and the scheduler never speaks again."""
         for _ in range(20 * self.count + 1):
             self.decide()
-            self.nothing_is_overbooked()
-            if self.core.is_stalled(lambda: None):
+            self.check_the_rules()
+            if stalled := self.core.is_stalled(lambda: None):
                 self.tell(events.Stalled(math.inf))
-            self.carry_out(0, works=True)
-            trial = self.pick(0, lambda process: process.will_act and process.doing == "working")
+            self.carry_out(success_rate=1)
+            trial = self.pick(lambda process: process.will_act and process.doing == "working")
             if trial is not None:
                 self.cluster.exit(trial, Outcome.RETURNED)
+            elif not (stalled or self.cluster.is_active() or self.core.needs_decision()):
+                return
 
-    def teardown(self):
+    def check_that_all_ends(self):
         """When events stop, every trial ends, unless the user holds the experiment up."""
-        if not hasattr(self, "cluster"):
-            return
         cluster, core = self.cluster, self.core
         for grant in cluster.grants:
             self.tell(events.Withheld(Share(grant.node)))
@@ -362,7 +350,7 @@ class Experiment(RuleBasedStateMachine):
         assert not core.has_processes()
         assert core.draining or len(cluster.final) == self.count
         while cluster.services:
-            self.end_service(None, saves=False)
+            self.end_service()
             self.decide()
         assert not core._state.claims
         assert all(node.free == node.total for node in core.ledger.nodes.values())
@@ -377,9 +365,15 @@ def test_random_events_of_every_kind_keep_the_rules_and_leave_nothing_waiting(mo
         lifecycle.check_move(old, new)
 
     monkeypatch.setattr(state, "check_move", check_move)
-    run_state_machine_as_test(
-        Experiment, settings=settings(max_examples=300, stateful_step_count=60)
-    )
-    assert set(typing.get_args(events.Event)) - SENT == set()
+    sent = set()
+    for seed in range(WALKS):
+        walk = Walk(seed)
+        try:
+            walk.run()
+        except AssertionError as error:
+            error.add_note("\n".join([f"Seed {seed}:", *map(str, walk.cluster.log)]))
+            raise
+        sent.update(map(type, walk.cluster.log))
+    assert {*typing.get_args(events.Event), *typing.get_args(commands.Update)} - sent == set()
     allowed = {(old, new) for old, news in lifecycle.TRANSITIONS.items() for new in news}
     assert allowed - moves == set()

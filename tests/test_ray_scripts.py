@@ -128,10 +128,10 @@ def test_the_migration_page_covers_every_name_of_ray_tune():
     source = Path(importlib.util.find_spec("ray").origin).with_name("tune") / "__init__.py"
     names = ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source.read_text(), re.DOTALL)[1])
     page = (Path(__file__).parent.parent / "docs/migration.md").read_text()
-    page = page.partition("## Older spellings")[0]
+    page = page.partition("## Every name in")[2].partition("\n## ")[0]
     for name in names:
         (row,) = [line for line in page.splitlines() if re.match(rf"\|[^|]*`{name}`", line)]
-        assert (name in tune.__all__) == ("Not offered" not in row), name
+        assert (name in tune.__all__) == ("Not supported" not in row), name
 
 
 def test_a_repeater_tells_its_searcher_the_mean(sweep):

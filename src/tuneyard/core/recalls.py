@@ -27,7 +27,7 @@ def withhold(state: State, event: Withheld) -> None:
         state.recalls[name] = event.recall
         _waive_safety(state, state.trials.values())
     elif state.recalls.pop(name, None):
-        _lift(state, name)
+        _lift(state)
 
 
 def owed(state: State, name: str) -> Share:
@@ -93,12 +93,15 @@ def _recall(state: State, trial: TrialRecord, process: Process, recall: Recall) 
             state.commands.append(Freeze(trial.number, trial.attempt))
 
 
-def _lift(state: State, name: str) -> None:
-    """Let those who were to pause run on, now that nothing is owed on this node."""
+def _lift(state: State) -> None:
+    """Let those who were to pause run on, if nothing is owed on their nodes any longer."""
     for trial, process in state.running.items():
-        if process.recall and _is_on(process, name) and not (trial.is_exiting or process.exit_for):
-            process.recall = process.pause_for = None
+        is_recalled = any(_is_on(process, name) for name in state.recalls)
+        if process.recall and not (is_recalled or trial.is_exiting):
+            process.pause_for, state.needs_admission = None, True
             state.to_advance[trial] = None
+            if not process.exit_for:  # If it is to exit, that exit still counts as an eviction.
+                process.recall = None
 
 
 def _waive_safety(state: State, trials: Iterable[TrialRecord]) -> None:

@@ -180,7 +180,10 @@ class TrialRecord:
 
     @property
     def is_yielding(self) -> bool:
-        return self.yields_to is not None and self.yields_to.pending
+        """Whether it must stay out. A claim whose own trial is paused keeps nobody out."""
+        if (claim := self.yields_to) is None or not claim.pending:
+            return False
+        return claim.owner is None or claim.owner.phase is not Phase.PAUSED
 
 
 Holder = tuple[TrialRecord, Process]

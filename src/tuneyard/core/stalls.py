@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tuneyard.core import demand, steering
 from tuneyard.core.commands import Abandoned, TrialWanted
+from tuneyard.core.lifecycle import Parked
 from tuneyard.core.reasons import EndReason, Why
 from tuneyard.core.records import PausedBy
 from tuneyard.core.resources import Request
@@ -17,8 +18,8 @@ def is_stalled(state: State, next_request: Callable[[], Request | None]) -> bool
     """A pause by the user is no stall, and nor is a new trial's wait for the engine."""
     if state.draining or state.no_new_trials is Why.EXPERIMENT_PAUSED or not state.trials:
         return False
-    if state.checkpoints.waiting:
-        return len(state.checkpoints.waiting) >= _count_active(state)
+    if _all_wait_for_disk(state):
+        return True
     if state.admission or not state.is_quiet():
         return False
     if any(PausedBy.USER in trial.paused_by for trial in state.trials.values()):
@@ -29,7 +30,7 @@ def is_stalled(state: State, next_request: Callable[[], Request | None]) -> bool
 
 def relieve(state: State, seconds: float) -> None:
     """The scheduler has been asked already. Giving up its trials is the last resort."""
-    if state.checkpoints.waiting:
+    if _all_wait_for_disk(state):
         state.checkpoints.unblock(state.commands)
     elif seconds <= SCHEDULER_PATIENCE:
         state.commands.append(TrialWanted())
@@ -39,7 +40,13 @@ def relieve(state: State, seconds: float) -> None:
             steering.stop(state, trial, EndReason.ABANDONED)
 
 
-def _count_active(state: State) -> int:
-    """The processes that neither rest in a pause nor wait for a claim."""
-    active = [trial for trial, p in state.processes() if trial.is_parked or not p.awaited]
-    return len(active) - len(state.paused_memory.resting())
+def _all_wait_for_disk(state: State) -> bool:
+    """Whether each running process waits for room in `max_total_size`, or else for a claim."""
+    if not (waiting := state.checkpoints.waiting):
+        return False
+    return (
+        any(trial.number in waiting for trial in state.running)
+        and all(t.number in waiting or process.awaited for t, process in state.running.items())
+        and not any(t.is_exiting for t in state.running)
+        and all(t.number in waiting or isinstance(t.state, Parked) for t in state.paused_memory)
+    )

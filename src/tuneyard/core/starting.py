@@ -76,6 +76,7 @@ def _wake(state: State, trial: TrialRecord, process: Process) -> None:
     parked = trial.state
     assert isinstance(parked, Parked)
     process.booked = process.booked.union(process.assigned)
+    process.recall = None
     state.running[trial] = process
     state.paused_memory.refund(trial)
     state.move(trial, Halted(parked.halt, parked.footprint), Why.WOKEN)
