@@ -7,8 +7,8 @@ SANDBOX = $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo scri
 demo: .venv-demo/ready
 	.venv-demo/bin/tuneyard demo
 
-quick: lint
-	.venv-dev/bin/pytest -m "not (slow or ray or slurm)"
+quick: .venv-dev/ready
+	.venv-dev/bin/pytest -m "not (slow or ray or slurm)" --numprocesses auto --maxprocesses 8
 
 test: lint
 	.venv-dev/bin/pytest -m "not slurm"

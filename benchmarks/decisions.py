@@ -17,10 +17,10 @@ def decisions(options):
 def churn(folder, gpus, count=5_000):
     """A random trial ends, and new ones of mixed sizes are submitted until one has to wait."""
     from tuneyard.core import commands, events
+    from tuneyard.core.core import Core
     from tuneyard.core.lifecycle import Outcome
     from tuneyard.core.resources import Grant, Request
     from tuneyard.core.state import Rules
-    from tuneyard.core.state_machine import Core
 
     rng, core, running, made = random.Random(0), Core(Rules()), [], 0
     for node in range(gpus // 8):

@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tuneyard.core import commands, events, reasons
+from tuneyard.core.core import Core
 from tuneyard.core.lifecycle import Footprint, Outcome, Phase
 from tuneyard.core.reasons import Purpose, Why
 from tuneyard.core.records import Report
 from tuneyard.core.resources import Share
-from tuneyard.core.state_machine import Core
 from tuneyard.ui.reasons import describe
 
 CHECKPOINT_SIZE = 2
@@ -129,11 +129,11 @@ class Cluster:
                 process.disk = "writing"
             case commands.WantCheckpoint():
                 assert process.doing == "working"
-            case commands.Answer() if process.workers:
+            case commands.AnswerRequest() if process.workers:
                 process.awaited.clear()
             case _:
                 assert process.doing == "waiting"
-                assert process.suspended == isinstance(order, commands.Restore)
+                assert process.suspended == isinstance(order, commands.Unsuspend)
                 assert not process.parked or isinstance(order, commands.Save)
                 self.answered(order, process)
 
@@ -142,7 +142,7 @@ class Cluster:
             case commands.Thaw():
                 assert process.frozen
                 process.frozen = False
-            case commands.Answer():
+            case commands.AnswerRequest():
                 assert (process.in_request, process.frozen) == (True, False)
                 process.in_request = False
             case commands.Proceed():

@@ -14,6 +14,7 @@ from tuneyard.core.commands import (
     ServiceRestarts,
     Start,
 )
+from tuneyard.core.core import Core
 from tuneyard.core.events import (
     CardLimited,
     Claimed,
@@ -39,7 +40,6 @@ from tuneyard.core.reasons import Purpose, Verbatim, Why
 from tuneyard.core.records import Report
 from tuneyard.core.resources import Grant, Request, Share
 from tuneyard.core.state import Rules
-from tuneyard.core.state_machine import Core
 from tuneyard.ui.reasons import describe
 
 SAVED = Report(saved=True)

@@ -324,6 +324,8 @@ class Walk:
             self.check_the_rules()
             if stalled := self.core.is_stalled(lambda: None):
                 self.tell(events.Stalled(math.inf))
+            if self.cluster.out_of_disk:
+                return
             self.carry_out(success_rate=1)
             trial = self.pick(lambda process: process.will_act and process.doing == "working")
             if trial is not None:

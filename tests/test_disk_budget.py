@@ -27,6 +27,7 @@ class Watch(tune.Callback):
         self.most = max(self.most, total)
 
 
+@pytest.mark.slow
 def test_bohb_with_36_trials_stays_inside_260_mb(sweep, folder):
     watch = Watch(folder)
     results = sweep(

@@ -65,6 +65,7 @@ def test_the_slurm_example_runs(slurm):
     run_example("slurm")
 
 
+@pytest.mark.slow
 def test_the_pool_example_prints_what_the_page_shows(pool, monkeypatch):
     monkeypatch.delenv("TUNEYARD_TEAM")
     pool.start(text=first_block("pool", "toml").replace("user1", getpass.getuser()))

@@ -137,6 +137,7 @@ def test_a_request_that_can_never_fit_fails_at_once(program):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_drivers_end_leaves_no_process_and_a_restore_goes_on(program, folder, tmp_path, number):
     sweep = program("""
         def train(config):

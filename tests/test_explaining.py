@@ -73,6 +73,7 @@ def test_a_trial_can_be_paused_resumed_and_stopped(live, look, statuses, folder)
     assert "numbers run from 0 to 1" in cli("why", folder, "7", status=1)
 
 
+@pytest.mark.slow
 def test_the_experiment_can_be_paused_resumed_and_stopped(live, look, statuses, folder, tmp_path):
     cli("pause", folder)
     wait_until(
@@ -148,6 +149,7 @@ def opened(browser, folder):
     return page
 
 
+@pytest.mark.slow
 def test_the_report_draws_sorts_and_keeps_text_as_text(sweep, folder, browser):
     nasty = "</script><img src=x onerror=window.hit=1><b>bold</b>"
     tuneyard.init(num_cpus=2, num_gpus=1)
@@ -171,6 +173,7 @@ def test_the_report_draws_sorts_and_keeps_text_as_text(sweep, folder, browser):
     assert scores.all_inner_texts() == ["3", "6", "9"]
 
 
+@pytest.mark.slow
 def test_the_report_is_usable_at_ten_thousand_trials(sweep, folder, browser):
     sweep(
         lambda config: {"loss": config["x"]},

@@ -55,6 +55,7 @@ def test_an_owner_reclaims_its_gpu_and_the_borrower_repeats_no_step(
     wait_until(lambda: pool.gpus() == {"a": 0, "b": 0})
 
 
+@pytest.mark.slow
 def test_work_goes_on_and_history_is_kept_when_the_daemon_is_killed(pool, script, tmp_path):
     pool.start()
     with script(SWEEP, "").start(1) as borrower:
@@ -77,6 +78,7 @@ def test_work_goes_on_and_history_is_kept_when_the_daemon_is_killed(pool, script
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_clients_grants_return_and_a_deaf_one_is_ended(pool, script, tmp_path, number):
     pool.start(grace="1s")
     with script(SWEEP, "").start(0) as borrower:
@@ -88,6 +90,7 @@ def test_a_dead_clients_grants_return_and_a_deaf_one_is_ended(pool, script, tmp_
     assert borrower.returncode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_be_frozen_is_signalled_and_started_again(pool):
     pool.start()
     flag = pool.folder / "saved"
@@ -102,6 +105,7 @@ def test_a_job_that_cannot_be_frozen_is_signalled_and_started_again(pool):
         assert borrower.wait() == 5
 
 
+@pytest.mark.slow
 def test_one_that_will_not_leave_is_killed_by_the_deadline_and_told_what_it_lost(pool):
     pool.start(grace="2s")
     flag = pool.folder / "ran"
@@ -126,6 +130,7 @@ def test_a_job_alone_passes_on_input_output_signals_and_status(pool, monkeypatch
     assert job.returncode == 9
 
 
+@pytest.mark.slow
 def test_experiments_of_one_team_come_to_share_evenly(pool, script, tmp_path):
     pool.start()
     source = SWEEP.replace('while not (HERE / "enough").exists()', "while step < 3").replace(
@@ -171,6 +176,7 @@ def test_bad_clients_harm_no_other(pool):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two other users")
+@pytest.mark.slow
 def test_two_users_can_neither_take_each_others_quota_nor_end_each_others_work(
     pool, script, tmp_path
 ):

@@ -3,6 +3,7 @@ import pty
 import subprocess
 import sys
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 from support import wait_until
 
@@ -39,6 +40,7 @@ def test_a_terminal_gets_a_table_in_which_users_text_stays_text(script):
     assert b"\x1b]0;" not in screen
 
 
+@pytest.mark.slow
 def test_a_notebook_can_interrupt_a_sweep_and_run_it_again(tmp_path):
     cell = f"""if True:
         import pathlib, time

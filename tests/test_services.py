@@ -223,6 +223,7 @@ def test_one_that_saves_comes_back_after_its_death(sweep):
     assert sweep(train)[0].metrics["count"] == 8
 
 
+@pytest.mark.slow
 def test_one_that_saves_comes_back_after_a_restore(sweep, folder, tmp_path):
     def train(config):
         counter = tuneyard.service(Durable, "counter")

@@ -15,6 +15,7 @@ def reserved():
     return tune.get_context().get_trial_resources().required_resources["memory"]
 
 
+@pytest.mark.slow
 def test_auto_memory_starts_cautiously_then_sizes_trials_from_similar_ones(sweep):
     def train(config):
         at_start = reserved()

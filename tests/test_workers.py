@@ -92,6 +92,7 @@ def test_what_the_trial_keeps_counts_against_its_workers(sweep):
 
 
 @pytest.mark.parametrize("how", ["raises", "is killed"])
+@pytest.mark.slow
 def test_when_one_worker_fails_the_rest_end_and_the_trial_hears_why(sweep, how):
     def work():
         if rank() == 0:

@@ -1,8 +1,8 @@
 """Who gets room next.
 
 Trials are served in order, and one that does not fit earmarks what it needs. Those behind it can
-have only what is left over, so they fill gaps but cannot starve it: the room under an earmark
-only ever grows. What running trials ask for comes before the queue.
+have only what is left over. So they fill gaps but cannot starve it, since whatever comes free under
+its earmark stays free. What running trials ask for comes before the queue.
 """
 
 from bisect import insort
@@ -48,7 +48,8 @@ class Admission:
         self.claims: list[Claim] = []
         """Those that are pending."""
         self.child_requests: tuple[Request, ...] = ()
-        """What a trial had asked for when it had to restart. Later ones are taken to be like it."""
+        """The workers and services of the last trial that was restarted to break a deadlock.
+        Later trials are expected to ask for the same, so they start only with room for that too."""
         self._ledger = ledger
         self._queue: list[TrialRecord] = []
         self._places: dict[TrialRecord, tuple[Rank, int]] = {}
@@ -101,7 +102,7 @@ class Admission:
 
     def find_claim(self, claim: Claim) -> list[Share] | None:
         if claim.purpose is not Purpose.LENT_CPU:
-            return gangs.find(self._ledger, claim.requests, kept_for(claim))
+            return gangs.fit_now(self._ledger, claim.requests, kept_for(claim))
         return None if self._ledger.lacks(_lent(claim)) else [_lent(claim)]
 
     def run(
@@ -145,7 +146,9 @@ class Admission:
             elif claim.purpose is Purpose.LENT_CPU and in_order:
                 self._earmark(_lent(claim))
             elif in_order:
-                self._earmark(*gangs.plan(self._ledger, claim.requests, kept_for(claim)) or ())
+                self._earmark(
+                    *gangs.fit_if_empty(self._ledger, claim.requests, kept_for(claim)) or ()
+                )
         return served
 
     def _serve_growth(self) -> None:
@@ -175,10 +178,10 @@ class Admission:
         if (share := self._ledger.find(request)) is None:
             return None
         kept = [share.without_cpu()]
-        if not child_requests or gangs.plan(self._ledger, child_requests, kept) is None:
+        if not child_requests or gangs.fit_if_empty(self._ledger, child_requests, kept) is None:
             return Booking(share, [])
         with self._ledger.supposing(booked=kept):
-            shares = gangs.find(self._ledger, child_requests)
+            shares = gangs.fit_now(self._ledger, child_requests)
         if shares is None:
             return None
         lent, reserved = share.amounts.get(CPU, 0), []
@@ -195,7 +198,10 @@ class Admission:
             self._ledger.likeliest(trial.request),
             trial.child_requests or self.child_requests,
         )
-        return [share, *(gangs.plan(self._ledger, child_requests, [share.without_cpu()]) or ())]
+        return [
+            share,
+            *(gangs.fit_if_empty(self._ledger, child_requests, [share.without_cpu()]) or ()),
+        ]
 
     def _why_not(self, trial: TrialRecord) -> Reason:
         if (extra := _to_wake(trial)) is not None:
@@ -231,7 +237,10 @@ def kept_for(claim: Claim) -> list[Share]:
 
 
 def _is_out(trial: TrialRecord) -> bool:
-    """Whether it is parked or exiting, or waits in a request on its way to being parked or back."""
+    """Whether the trial could not use more resources now, so that none should be booked for it.
+
+    That is so if it is parked or exiting, or is being paused or woken while it waits in a request.
+    """
     if trial.process is None or trial.is_parked or trial.is_exiting:
         return True
     return trial.waits_in(Halt.REQUEST) and (

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tuneyard.core import claims, pausing, reasons
-from tuneyard.core.commands import Proceed, Reshare, Restore, Save, Thaw, WantCheckpoint, Warned
+from tuneyard.core.commands import Proceed, Reshare, Save, Thaw, Unsuspend, WantCheckpoint, Warned
 from tuneyard.core.lifecycle import Halt, Halted, Parked, Working
 from tuneyard.core.reasons import Reason, Why
 from tuneyard.core.records import Process, TrialRecord
@@ -46,7 +46,7 @@ def _advance_halted(state: State, trial: TrialRecord, process: Process, halt: Ha
     should_pause = bool(trial.paused_by or process.pause_for) and not state.draining
     suspended = trial.is_suspended
     if suspended and not should_pause:
-        state.order(trial, Restore(*attempt))
+        state.order(trial, Unsuspend(*attempt))
     elif process.save_wanted and trial.can_save:
         state.order(trial, Save(*attempt))
     elif halt is Halt.REPORT and not suspended and (target := _share_to_take_up(process)):

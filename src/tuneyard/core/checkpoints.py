@@ -84,7 +84,11 @@ class Checkpoints:
         self._writing.pop(trial, None)
 
     def why_no_more(self, trials: int) -> DiskBudgetFull | None:
-        """One more unfinished trial must leave room for the best one's, and for one in flight."""
+        """Set if the budget could not hold what one more unfinished trial makes necessary.
+
+        That is a resume point for each of `trials` and for the new one, one checkpoint that is
+        being written, and those of the best finished trial.
+        """
         if not trials or self._limit == math.inf:
             return None
         best = self._best_finished()
@@ -106,6 +110,7 @@ class Checkpoints:
         if not self._allow_writes(commands, keep_spare=False):
             first = next(iter(self.waiting.values()))
             kept = self._total - sum(checkpoint.size for _, checkpoint in self._expendable())
+            # A resume point for each, one being written, and two of the best finished trial's.
             enough = (len(self._unfinished) + 3) * self._largest
             commands.append(OutOfDisk(first.trial, first.size or self._largest, kept, enough))
 

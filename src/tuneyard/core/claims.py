@@ -5,7 +5,7 @@ A trial that waits for a claim lends its CPU, and gets it back before it is answ
 
 from tuneyard.core import gangs
 from tuneyard.core.admission import kept_for
-from tuneyard.core.commands import Answer, Placed, Refused
+from tuneyard.core.commands import AnswerRequest, Placed, Refused
 from tuneyard.core.events import Claimed
 from tuneyard.core.lifecycle import Busy, Failed, Halt
 from tuneyard.core.reasons import NeverFits, Purpose, Why
@@ -54,7 +54,7 @@ def place(state: State, claim: Claim) -> None:
     _conclude(state, claim)
     if claim.purpose is Purpose.SERVICE:
         state.ledger.set_aside(claim.shares[0], +1)
-        recheck(state)
+        drop_what_cannot_fit(state)
 
 
 def release(state: State, claim: Claim) -> None:
@@ -95,7 +95,8 @@ def answer(state: State, trial: TrialRecord, process: Process) -> None:
             state.rebook(process, kept)
     elif not process.booked.covers(process.assigned):
         if not process.awaited:
-            _cancel_reservation(state, process)  # It may lie on the very CPU that was lent.
+            # The reservation may hold the very CPU that the trial has lent, and now needs back.
+            _cancel_reservation(state, process)
             process.awaited.append(Claim(-1, Purpose.LENT_CPU, (), trial, process))
             state.admission.claims += process.awaited
             state.needs_admission = True
@@ -106,10 +107,10 @@ def answer(state: State, trial: TrialRecord, process: Process) -> None:
         state.unhalt(trial, Halt.REQUEST)
         state.needs_admission = True
         state.admission.grow(trial)
-        state.commands.append(Answer(trial.number, trial.attempt))
+        state.commands.append(AnswerRequest(trial.number, trial.attempt))
 
 
-def recheck(state: State) -> None:
+def drop_what_cannot_fit(state: State) -> None:
     """A service keeps its share for good, so fail or restart whatever can no longer fit."""
     for trial in list(state.trials.values()):
         if (process := trial.process) is None:
@@ -173,7 +174,7 @@ def _conclude(state: State, claim: Claim) -> None:
             state.to_advance[trial] = None
             by_a_worker = process.has_workers and claim.purpose is not Purpose.WORKERS
             if by_a_worker and not (process.awaited or trial.is_exiting):
-                state.commands.append(Answer(trial.number, trial.attempt))
+                state.commands.append(AnswerRequest(trial.number, trial.attempt))
         if trial.yields_to is claim and process.pause_for and not process.recall:
             process.pause_for = None
             state.to_advance[trial] = None

@@ -27,7 +27,7 @@ class Proceed(Order, frozen=True):
     checkpoint_wanted: bool = False
 
 
-class Answer(Order, frozen=True):
+class AnswerRequest(Order, frozen=True):
     """Let the attempt, or its workers, return from their requests."""
 
 
@@ -61,7 +61,7 @@ class Suspend(Order, frozen=True):
     """Move a halted attempt's GPU memory to the host."""
 
 
-class Restore(Order, frozen=True):
+class Unsuspend(Order, frozen=True):
     """Move it back."""
 
 
@@ -99,7 +99,7 @@ class Placed(ClaimDecision, frozen=True):
 
 
 class Refused(ClaimDecision, frozen=True):
-    """It can never fit. An `Answer` follows for those who wait."""
+    """It can never fit. An `AnswerRequest` follows for those who wait."""
 
     reason: NeverFits
 

@@ -34,8 +34,8 @@ def balance(state: State, upcoming: Sequence[Request]) -> tuple[list[Need], list
             room = possible[want.node]
             shares = [want] if Share(want.node, +room.amounts, +room.gpus).covers(want) else None
         else:
-            shares = gangs.place(want, [(nodes[name], stock) for name, stock in ours.items()])
-            shares = shares or gangs.place(
+            shares = gangs.pack(want, [(nodes[name], stock) for name, stock in ours.items()])
+            shares = shares or gangs.pack(
                 want, [(nodes[n], stock) for n, stock in possible.items()]
             )
         lacking = []
@@ -86,6 +86,9 @@ def _starts(state: State, upcoming: Sequence[Request]) -> Iterator[_Want]:
 
 
 def _whole(request: Request, child_requests: tuple[Request, ...]) -> Iterator[_Want]:
-    """A trial's own CPU goes to its workers, so the sum is more than it needs, and may not fit."""
+    """The needs of a trial and of its expected workers, each on its own.
+
+    A trial lends its CPU to its workers, so asking for all at once could be more than a node has.
+    """
     yield (request,)
     yield from ((part,) for part in child_requests)

@@ -80,7 +80,7 @@ class Reported(FromAttempt, frozen=True):
 
 
 class Measured(FromAttempt, frozen=True):
-    """The agent's reply to `Measure`, `Freeze`, `Suspend` and `Restore`."""
+    """The agent's reply to `Measure`, `Freeze`, `Suspend` and `Unsuspend`."""
 
     footprint: Footprint
 
@@ -111,6 +111,7 @@ class Delayed(FromAttempt, frozen=True):
     """Its `Start` or `Proceed` is still unsent, because slow user code holds up the commit."""
 
     started: bool
+    """Whether the process exists. If not, the unsent order is its `Start`."""
 
 
 # From policies and the user.
@@ -230,7 +231,7 @@ class Scored(Struct, frozen=True):
 
 
 class Claimed(Struct, frozen=True):
-    """An attempt, one of its workers, or the driver waits for this claim, which may be known."""
+    """An attempt, one of its workers, or the driver waits for a new claim or an existing one."""
 
     claim: int
     purpose: Purpose

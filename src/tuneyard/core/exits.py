@@ -46,7 +46,7 @@ def exited(
         state.queue_or_store(trial, exiting.reason, rank)
 
 
-def take_back(state: State, trial: TrialRecord, process: Process, started: bool) -> None:
+def cancel_unsent_order(state: State, trial: TrialRecord, process: Process, started: bool) -> None:
     """A recall cannot wait for an unsent `Start` or `Proceed`, so go back to before that order."""
     if not started:
         state.commands.append(Cancel(trial.number, trial.attempt))
@@ -68,7 +68,7 @@ def _release(state: State, trial: TrialRecord, process: Process, outcome: Outcom
     trial.process, state.needs_admission = None, True
     state.ledger.release(process.booked)
     claims.release_all(state, trial, process)
-    state.stop_running(trial)
+    state.uncount_running(trial)
     state.checkpoints.release(trial.number)
     state.paused_memory.refund(trial)
     state.retry_parking()

@@ -8,7 +8,7 @@ from tuneyard.core.reasons import NeverFits, Why
 from tuneyard.core.resources import CPU, GPU, Request, Share
 
 
-def find(
+def fit_now(
     ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share] = ()
 ) -> list[Share] | None:
     """Shares that are free now, and that leave room for `beside`, which need not be booked."""
@@ -16,14 +16,14 @@ def find(
         (node, Stock(node.free.amounts & left.amounts, node.free.gpus & left.gpus))
         for node, left in _left(ledger, beside)
     ]
-    return place(requests, nodes)
+    return pack(requests, nodes)
 
 
-def plan(
+def fit_if_empty(
     ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
 ) -> list[Share] | None:
     """Shares that would be free if nothing were booked but `beside`."""
-    return place(requests, _left(ledger, beside)) if requests else []
+    return pack(requests, _left(ledger, beside)) if requests else []
 
 
 def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
@@ -35,7 +35,7 @@ def coexist(ledger: Ledger, shares: Sequence[Share]) -> bool:
 def why_never(
     ledger: Ledger, requests: Sequence[Request], beside: Sequence[Share]
 ) -> NeverFits | None:
-    if plan(ledger, requests, beside) is not None:
+    if fit_if_empty(ledger, requests, beside) is not None:
         return None
     needed: Counter[str] = Counter()
     there: Counter[str] = Counter()
@@ -62,7 +62,7 @@ def _left(ledger: Ledger, beside: Sequence[Share]) -> list[tuple[Node, Stock]]:
     return [(ledger.nodes[name], stock) for name, stock in stocks.items()]
 
 
-def place(requests: Sequence[Request], nodes: list[tuple[Node, Stock]]) -> list[Share] | None:
+def pack(requests: Sequence[Request], nodes: list[tuple[Node, Stock]]) -> list[Share] | None:
     """Fill the node that takes the most of them, and so on. The largest go first."""
     sizes = [(-sum(request.gpus), -request.amounts.get(CPU, 0)) for request in requests]
     left = sorted(range(len(requests)), key=sizes.__getitem__)

@@ -55,7 +55,7 @@ def _try_parking(
         return reasons.TooLargeToPark(size)
     state.waiting_to_park[trial] = None
     for victim in victims:
-        state.evict(*victim, reasons.MakesRoom(trial.number, to_park=True))
+        state.exit_when_saved(*victim, reasons.MakesRoom(trial.number, to_park=True))
     return None
 
 
@@ -72,7 +72,7 @@ def _park(
         if footprint.gpu:
             state.order(trial, Suspend(trial.number, trial.attempt))
             return
-    state.stop_running(trial)
+    state.uncount_running(trial)
     state.rebook(process, kept_while_parked(process.booked, footprint))
     reason = reasons.Parked(size, footprint.suspended, process.pause_for)
     state.move(trial, Parked(halt, footprint, state.wants_to_run(trial)), reason)

@@ -83,7 +83,7 @@ def _victims(state: State, claim: Claim, candidates: list[Holder]) -> list[Holde
 
 def _store_parked(state: State, trial: TrialRecord, process: Process, claim: Claim) -> None:
     if trial.can_be_stored and not process.exit_for:
-        state.evict(trial, process, reasons.Stored(_gives_way(claim)))
+        state.exit_when_saved(trial, process, reasons.Stored(_gives_way(claim)))
 
 
 def _restart(state: State, trial: TrialRecord, process: Process, reason: reasons.Reason) -> None:

@@ -217,7 +217,7 @@ class NeverSaves(_Detailed, frozen=True):
 
 
 class Shortage(_Detailed, frozen=True):
-    """Too little of one resource is free. `node` is None where a parked process is."""
+    """Too little of one resource is free. With no `node`, it is that of a parked process."""
 
     resource: str
     needed: int

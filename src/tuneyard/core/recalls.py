@@ -42,7 +42,7 @@ def vacate(state: State, name: str, recall: Recall) -> None:
     """Have enough trials, and then services, leave to pay what is owed on a node."""
     debt = owed(state, name).beyond(recall.except_for or Share(name))
     holders = sorted(state.processes(), key=_cost)
-    # The holders of the cards go first, since their CPUs may be all that is owed of those.
+    # Trials on recalled cards go first, since their CPUs may cover the CPUs that are owed too.
     for cards_only in (True, False):
         for trial, process in holders.copy():
             wanted, held = Share(name, gpus=debt.gpus) if cards_only else debt, process.holdings()
@@ -83,7 +83,7 @@ def _recall(state: State, trial: TrialRecord, process: Process, recall: Recall) 
         return
     elif recall.whole_node or trial.is_parked:
         process.recall = recall.reason
-        state.evict(trial, process, reasons.Stored(recall.reason))
+        state.exit_when_saved(trial, process, reasons.Stored(recall.reason))
     elif not process.recall:
         process.recall = process.pause_for = recall.reason
         state.to_advance[trial] = None

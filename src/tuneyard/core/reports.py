@@ -34,7 +34,7 @@ def measured(state: State, trial: TrialRecord, process: Process, footprint: Foot
 
 
 def returned(state: State, trial: TrialRecord) -> None:
-    """Nothing can pause, resize or restart it from here on."""
+    """The trainable has returned. From here on, nothing can pause, resize or restart the trial."""
     if trial.end_reason is None:
         trial.end_reason = EndReason.RETURNED
         state.commands.append(Ended(trial.number, EndReason.RETURNED))

@@ -20,7 +20,7 @@ class Request(Struct, frozen=True):
     gpus: tuple[int, ...] = ()
     """Pieces of at most one GPU. Each must fit on a single device."""
     safe: bool = False
-    """It must not go on a node that is revocable."""
+    """It has lost work to a preemption, and must not go on a revocable node again."""
 
 
 class Share(Struct, frozen=True):

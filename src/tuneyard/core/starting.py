@@ -31,7 +31,7 @@ def unblock_claims(state: State) -> None:
     if state.engine_may_help(lambda: state.admission.find_claim(claim)):
         return
     if deadlocked := preemption.is_deadlocked(state):
-        claims.recheck(state)
+        claims.drop_what_cannot_fit(state)
         if (
             state.needs_admission
             or not preemption.is_deadlocked(state)
@@ -95,7 +95,7 @@ def _move_if_stranded(state: State, blocked: TrialRecord) -> bool:
         return False
     if state.ledger.find(blocked.request) is None:
         return False
-    state.evict(blocked, process, Why.MOVES)
+    state.exit_when_saved(blocked, process, Why.MOVES)
     return True
 
 
@@ -107,7 +107,7 @@ def _reclaim_for(state: State, blocked: TrialRecord) -> bool:
     with state.ledger.supposing(released=holdings_of(victims)):
         helps = state.admission.fits(blocked)
     if helps:
-        state.evict(*victims[0], reasons.MakesRoom(blocked.number))
+        state.exit_when_saved(*victims[0], reasons.MakesRoom(blocked.number))
     return helps
 
 

@@ -143,14 +143,14 @@ class State:
         return self.draining or not trial.paused_by
 
     def halt(self, trial: TrialRecord, halt: Halt) -> None:
-        """Note that its process waits in this as well. An order that is under way stays so."""
+        """Add to what the trial's process waits in. A busy process stays busy until it replies."""
         halted = trial.halted
         halted = replace(halted, halt=halted.halt | halt) if halted else Halted(halt)
         self.move(trial, Busy(halted) if isinstance(trial.state, Busy) else halted)
         self.to_advance[trial] = None
 
     def unhalt(self, trial: TrialRecord, halt: Halt) -> None:
-        """Let a halted process out of this. It works again if it waits in nothing else."""
+        """End one of a halted process's waits. It works again if that was its only one."""
         assert isinstance(trial.state, Halted)
         if rest := trial.state.halt & ~halt:
             self.move(trial, Halted(rest))
@@ -183,13 +183,13 @@ class State:
             self.move(trial, replace(state, killed=True))
         self.commands.append(Kill(trial.number, trial.attempt))
 
-    def evict(self, trial: TrialRecord, process: Process, reason: Reason) -> None:
+    def exit_when_saved(self, trial: TrialRecord, process: Process, reason: Reason) -> None:
         """Have a process exit as soon as that loses no work."""
         if process.exit_for != reason and not trial.is_exiting:
             process.exit_for = reason
             self.to_advance[trial] = None
 
-    def stop_running(self, trial: TrialRecord) -> None:
+    def uncount_running(self, trial: TrialRecord) -> None:
         if process := self.running.pop(trial, None):
             self.ledger.count_trial(process.assigned, -1)
 

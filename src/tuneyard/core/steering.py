@@ -77,7 +77,7 @@ def edit(
         process.save_wanted = not trial.is_saved
         state.to_advance[trial] = None
     elif event.differs:
-        state.evict(trial, process, process.exit_for or Why.NEW_CONFIG)
+        state.exit_when_saved(trial, process, process.exit_for or Why.NEW_CONFIG)
     elif process.exit_for is Why.NEW_CONFIG:
         process.exit_for = None
 

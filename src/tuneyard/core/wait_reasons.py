@@ -42,7 +42,7 @@ def _of_running(state: State, trial: TrialRecord, process: Process) -> Reason | 
     for claim in process.awaited:
         if claim.purpose is Purpose.LENT_CPU:
             return reasons.WaitsFor(claim.purpose, _shortage(state, [process.lent()], trial))
-        shares = gangs.plan(state.ledger, claim.requests, ()) or []
+        shares = gangs.fit_if_empty(state.ledger, claim.requests, ()) or []
         return reasons.WaitsFor(claim.purpose, _shortage(state, shares, None))
     growth = process.target.beyond(process.booked) if process.target else None
     if growth and not process.has_workers:

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 
+from tuneyard.core.core import Core
 from tuneyard.core.events import Event, Granted, Starved, Withheld
 from tuneyard.core.resources import Need, Request
-from tuneyard.core.state_machine import Core
 from tuneyard.engines.base import CapacityDemand, Engine
 from tuneyard.model.trial import Trial
 

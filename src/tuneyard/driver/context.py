@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tuneyard.common.notices import Notices
+from tuneyard.core.core import Core
 from tuneyard.core.events import Event
 from tuneyard.core.reasons import Reason
-from tuneyard.core.state_machine import Core
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.loop import Loop
 from tuneyard.driver.plan import Plan

@@ -40,6 +40,7 @@ class TrialController:
         self, context: RunContext, resources: TrialResources, checkpoints: CheckpointReporter
     ) -> None:
         self.spent = False
+        """Every trial that there will be has been created."""
         self.stalled = False
         self.live: dict[int, Trial] = {}
         self.rungs: deque[tuple[str, float, Metrics]] = deque()
@@ -132,7 +133,7 @@ class TrialController:
         return bool(self._requests or self._experiment.trial_changes)
 
     def was_cloned_during(self, trial: int, attempt: int) -> bool:
-        """What such an attempt had reported, and was yet to be recorded, no longer counts."""
+        """Whether a clone has replaced this attempt, so that its unrecorded reports are void."""
         return self._cloned_during.get(trial) == attempt
 
     def apply_requests(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuneyard.common.errors import StorageError, TuneError
 from tuneyard.common.notices import Notices
 from tuneyard.common.placement import as_request
-from tuneyard.core.state_machine import Core
+from tuneyard.core.core import Core
 from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.capacity import grant_initial_capacity
@@ -30,7 +30,7 @@ from tuneyard.ui.warnings import never_runs
 _PAYLOADS = ".trainable-*"
 
 
-def run(plan: Plan, engine: Engine, folder: Path, start: restore.Start) -> list[Trial]:
+def run(plan: Plan, engine: Engine, folder: Path, start: restore.NewOrRestored) -> list[Trial]:
     """Run an experiment: a new one, given the settings to store with it, or a restored one."""
     notices = Notices()
     with contextlib.ExitStack() as stack:
@@ -54,7 +54,7 @@ def run(plan: Plan, engine: Engine, folder: Path, start: restore.Start) -> list[
         notices.warn_once("interrupted", f"Stopped by {interrupts.received.name}. {how_to_go_on}")
     if interrupts.received == signal.SIGTERM:
         raise SystemExit(128 + signal.SIGTERM)
-    if (failed := this_run.updates.first_failure) and failed.failure:
+    if (failed := this_run.decisions.first_failure) and failed.failure:
         if plan.fail_fast == "raise":
             raise failed.failure.exception()
         notices.warn_once("fail fast", f"Stopped at the first failure. {how_to_go_on}")

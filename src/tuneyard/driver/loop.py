@@ -12,8 +12,8 @@ from typing import Protocol
 from tuneyard.agent.messages import AgentWarning, FromProcess, ProcessExited
 from tuneyard.common.notices import Notices
 from tuneyard.core import commands
+from tuneyard.core.core import Core
 from tuneyard.core.events import Delayed, Event
-from tuneyard.core.state_machine import Core
 from tuneyard.driver.capacity import CapacityBalancer
 from tuneyard.driver.children.processes import ChildProcesses
 from tuneyard.driver.children.router import ChildRouter
@@ -25,7 +25,9 @@ from tuneyard.engines.base import Engine, FromEngine
 from tuneyard.model.trial import Trial
 from tuneyard.trial.messages import DiskFull
 
-_RECORDED = commands.Update | commands.Start | commands.Reshare | commands.Answer | commands.Placed
+_RECORDED = (
+    commands.Update | commands.Start | commands.Reshare | commands.AnswerRequest | commands.Placed
+)
 
 
 class FullTurn(Protocol):
@@ -71,7 +73,7 @@ class Loop:
         self._notices = notices
 
     def turn(self, timeout: float, full: FullTurn | None = None) -> None:
-        """Without `full`, only recalls and services are served, and what needs a commit waits."""
+        """Without `full`, only recalls and claims are served, and what needs a commit waits."""
         for message in self._engine.poll(timeout):
             self._hear(message)
         self.service_requests.take()
@@ -89,7 +91,7 @@ class Loop:
         for command in decided:
             if isinstance(command, _RECORDED):
                 self.backlog.append(command)
-            if isinstance(command, commands.ClaimDecision | commands.Answer):
+            if isinstance(command, commands.ClaimDecision | commands.AnswerRequest):
                 self._router.obey(command)
             elif isinstance(command, commands.Order):
                 self.outbox.add(command)

@@ -31,7 +31,7 @@ class Outbox:
             self.orders.append(order)
 
     def delayed(self) -> list[Start | Proceed]:
-        """The orders without which a process is not where the core takes it to be."""
+        """The unsent orders to run. The core wrongly takes their processes to be working."""
         return [order for order in self.orders if isinstance(order, Start | Proceed)]
 
     def send_orders(self, committed: bool) -> list[Order]:

@@ -24,11 +24,11 @@ class RestoreOptions:
     """New values by the setting's dotted path. They are recorded, so later restores keep them."""
 
 
-Start = Stored | RestoreOptions
+NewOrRestored = Stored | RestoreOptions
 """A new experiment's settings, to store with it, or how to go on with a stored one."""
 
 
-def open_experiment(folder: Path, plan: Plan, start: Start, notices: Notices) -> Experiment:
+def open_experiment(folder: Path, plan: Plan, start: NewOrRestored, notices: Notices) -> Experiment:
     if isinstance(start, Stored):
         return Experiment(folder, notices, NewExperiment(plan.trainable_name, start))
     with contextlib.ExitStack() as undo:
@@ -40,7 +40,7 @@ def open_experiment(folder: Path, plan: Plan, start: Start, notices: Notices) ->
     return experiment
 
 
-def prepare(trial: Trial, experiment: Experiment, start: Start, notices: Notices) -> bool:
+def prepare(trial: Trial, experiment: Experiment, start: NewOrRestored, notices: Notices) -> bool:
     """Get a stored trial ready to run again, or return False if it stays as it ended.
 
     The trial's status is left for the caller to change.

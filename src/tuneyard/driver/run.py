@@ -9,18 +9,18 @@ from tuneyard.core.events import Stalled, Stopped
 from tuneyard.core.reasons import EndReason
 from tuneyard.driver import restore, standalone_services
 from tuneyard.driver.checkpoints import CheckpointReporter
-from tuneyard.driver.command_reader import CommandReader
 from tuneyard.driver.context import RunContext
 from tuneyard.driver.controller import TrialController
 from tuneyard.driver.deadlines import Deadlines
+from tuneyard.driver.decisions import DecisionHandler
 from tuneyard.driver.metric_check import MetricCheck
-from tuneyard.driver.new_trials import NewTrials
 from tuneyard.driver.policy_caller import PolicyCaller
 from tuneyard.driver.results import ResultRecorder
 from tuneyard.driver.signals import GRACE, Interrupts
 from tuneyard.driver.status_writer import StatusWriter
 from tuneyard.driver.trial_resources import TrialResources
-from tuneyard.driver.trial_updates import TrialUpdates
+from tuneyard.driver.trial_submitter import TrialSubmitter
+from tuneyard.driver.user_commands import UserCommandReader
 from tuneyard.model.status import RunState
 from tuneyard.ui.reporters import choose_reporter
 from tuneyard.ui.summary import ProgressSummary
@@ -49,18 +49,20 @@ class ExperimentRun:
         self._controller = controller = TrialController(context, resources, checkpoints)
         self._policies = policies = PolicyCaller(context, controller, resources.sizers())
         self._metrics = metrics = MetricCheck(plan, experiment.trials, context.notices)
-        self._new_trials = NewTrials(context, controller, policies, resources, checkpoints, summary)
+        self._submitter = TrialSubmitter(
+            context, controller, policies, resources, checkpoints, summary
+        )
         self._results = ResultRecorder(
             context, controller, policies, resources, checkpoints, metrics, reporter
         )
-        self.updates = TrialUpdates(
+        self.decisions = DecisionHandler(
             context, controller, policies, resources, checkpoints, metrics, reporter, self._results
         )
         self._deadlines = Deadlines(context)
-        self._user_commands = CommandReader(context, controller, self._deadlines)
-        self._status = StatusWriter(context, self._new_trials, self._results.memory_use)
+        self._user_commands = UserCommandReader(context, controller, self._deadlines)
+        self._status = StatusWriter(context, self._submitter, self._results.memory_use)
 
-    def run(self, start: restore.Start) -> None:
+    def run(self, start: restore.NewOrRestored) -> None:
         context, loop = self._context, self._loop
         requests = loop.service_requests
         requests.waiting = context.background.waiting
@@ -90,7 +92,7 @@ class ExperimentRun:
         self._catch_up()
         if self._user_commands.take():
             self._status.write_soon()
-        if self.updates.first_failure:
+        if self.decisions.first_failure:
             self._deadlines.drain(_FAIL_FAST_GRACE)
         if not self._stopped_by_stopper and self._policies.stop_all():
             self._stopped_by_stopper = True
@@ -98,7 +100,7 @@ class ExperimentRun:
         self._deadlines.check()
         self._start_what_fits()
         if (capacity := self._loop.capacity).is_due():
-            capacity.upcoming = self._new_trials.upcoming()
+            capacity.upcoming = self._submitter.upcoming()
             capacity.balance_if_due()
             self._start_what_fits()
         self._relieve_stall()
@@ -106,22 +108,25 @@ class ExperimentRun:
         self._status.write_if_due()
 
     def commit(self) -> None:
-        experiment = self._context.experiment
-        starts = [order for order in self._loop.outbox.orders if isinstance(order, commands.Start)]
         with self._context.background:
             self._policies.states.save()
-            experiment.commit()
-        for start in starts:
-            trial = experiment.trials[start.trial]
-            experiment.open_files(trial)
-            self._policies.starting(trial)
+            self._context.experiment.commit()
+        self._announce_starts()
 
-    def _run_trials(self, start: restore.Start) -> None:
+    def _announce_starts(self) -> None:
+        """After the commit, so that no folder is made for a trial that a crash could forget."""
+        experiment = self._context.experiment
+        for order in list(self._loop.outbox.orders):
+            if isinstance(order, commands.Start):
+                experiment.open_files(experiment.trials[order.trial])
+                self._policies.starting(experiment.trials[order.trial])
+
+    def _run_trials(self, start: restore.NewOrRestored) -> None:
         self._policies.set_up()
         self._reporter.open()
         try:
             self._status.mark_restore()
-            self._new_trials.restore(start)
+            self._submitter.restore(start)
             self._loop.turn(0, self)
             while self._has_work():
                 self._metrics.check(over=False)
@@ -155,7 +160,7 @@ class ExperimentRun:
         while backlog:
             item = backlog.popleft()
             if isinstance(item, commands.Command):
-                self.updates.apply(item)
+                self.decisions.apply(item)
             else:
                 self._results.record(item)
             self._controller.apply_requests()
@@ -176,11 +181,11 @@ class ExperimentRun:
         """The searcher is asked last, so that it knows as many results as it can."""
         self._decide_until_quiet()
         for _ in range(_NEW_TRIALS_PER_TURN):
-            if not (self._new_trials.has_room() and self._create_trial()):
+            if not (self._submitter.has_room() and self._create_trial()):
                 return
 
     def _create_trial(self) -> bool:
-        if created := self._new_trials.create():
+        if created := self._submitter.create():
             # It was created for a free slot, so start it before the scheduler resumes another.
             self._catch_up()
             self._loop.route(self._core.decide())
@@ -189,7 +194,7 @@ class ExperimentRun:
 
     def _relieve_stall(self) -> None:
         """When nothing will happen by itself, ask the scheduler first and then the core."""
-        if not self._core.is_stalled(self._new_trials.next_request):
+        if not self._core.is_stalled(self._submitter.next_request):
             self._stalled_since = None
         elif self._policies.choose_when_stalled():
             self._stalled_since = None

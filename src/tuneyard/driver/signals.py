@@ -32,5 +32,5 @@ class Interrupts:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:
             self.received = signal.Signals(number)
-        elif number == signal.SIGINT:  # TERM may come twice with no one in a hurry.
+        elif number == signal.SIGINT:  # A batch system may send TERM twice, which means no more.
             raise KeyboardInterrupt

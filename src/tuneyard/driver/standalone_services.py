@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuneyard.common.notices import Notices
+from tuneyard.core.core import Core
 from tuneyard.core.resources import Share
 from tuneyard.core.state import Rules
-from tuneyard.core.state_machine import Core
 from tuneyard.driver import engine_choice
 from tuneyard.driver.capacity import grant_initial_capacity
 from tuneyard.driver.children.service_requests import ServiceRequests

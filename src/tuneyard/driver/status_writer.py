@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tuneyard.core.resources import MEMORY, Grant
 from tuneyard.driver.context import RunContext
-from tuneyard.driver.new_trials import NewTrials
+from tuneyard.driver.trial_submitter import TrialSubmitter
 from tuneyard.model.history import NO_TRIAL, Event, EventKind, Sample
 from tuneyard.model.status import MemoryUse, RunState, StatusSnapshot, TrialSnapshot
 
@@ -13,17 +13,17 @@ _INTERVAL = 1.0
 _IN_DETAIL = 100
 """Queued trials whose wait is explained in detail. Each takes a pass over all that run."""
 _SAMPLES = 500
-"""Samples are at least the run's length over this apart, so that a long run keeps few."""
+"""The gap between samples is the time so far divided by this, so that a long run keeps few."""
 
 
 class StatusWriter:
     """Puts a snapshot into the journal about once a second, or less often if that takes long."""
 
     def __init__(
-        self, context: RunContext, new_trials: NewTrials, memory_use: Mapping[int, MemoryUse]
+        self, context: RunContext, submitter: TrialSubmitter, memory_use: Mapping[int, MemoryUse]
     ) -> None:
         self._context = context
-        self._new_trials = new_trials
+        self._submitter = submitter
         self._memory_use = memory_use
         self._began = time.monotonic()
         self._due = self._sample_due = 0.0
@@ -82,7 +82,7 @@ class StatusWriter:
             booked=core.ledger.usage(),
             paused_memory=core.paused_memory.usage(),
             disk_budget=plan.retention.max_total_size,
-            next_waits_for=None if ended else self._new_trials.why_waiting(),
+            next_waits_for=None if ended else self._submitter.why_waiting(),
             trials=trials,
         )
 

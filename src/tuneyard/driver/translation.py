@@ -70,7 +70,7 @@ def message_for(order: commands.Order, trial: Trial) -> agent.ToAgent:
             return agent.Thaw(*to)
         case commands.Suspend():
             return agent.Examine(*to, "suspend")
-        case commands.Restore():
+        case commands.Unsuspend():
             return agent.Examine(*to, "restore")
     raise NotImplementedError(order)
 
@@ -80,7 +80,7 @@ def _summary(report: process.Report, trial: Trial) -> records.Report:
         return records.Report(True, report.can_save, 0.0, report.uses_old_cpus)
     latest = trial.resume_point if report.can_resume else None
     at_risk = report.progress.seconds - (latest.progress.seconds if latest else 0)
-    # A checkpoint that it cannot load is no better for being written again.
+    # It has just saved, but cannot load checkpoints. Ordering another save would not help.
     can_save = report.can_save and not report.staged
     return records.Report(False, can_save, at_risk, report.uses_old_cpus)
 

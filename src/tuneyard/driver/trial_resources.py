@@ -109,7 +109,7 @@ class TrialResources:
             self._context.tell(CardLimited(node, card, packing.max_trials))
 
     def stopped_running(self, trial: Trial) -> None:
-        """For now or for good."""
+        """Stop counting a trial that has paused or ended on its card, and forget one that ended."""
         for packing in self._packings.values():
             packing.left(trial.number)
         measured = trial.is_finished() and GPU in self._accepted.pop(trial).auto

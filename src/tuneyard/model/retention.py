@@ -1,4 +1,4 @@
-"""Which of a trial's checkpoints to keep."""
+"""How checkpoints rank. `core/checkpoints.py` decides which to delete."""
 
 import math
 from dataclasses import dataclass

@@ -153,7 +153,7 @@ class QuotaPolicy:
         if self._lacking_resources(request):
             return None
         if len(request.parts) > 1:
-            return gangs.find(self.ledger, request.parts)
+            return gangs.fit_now(self.ledger, request.parts)
         share = self.ledger.find(request.parts[0])
         return None if share is None else [share]
 

@@ -6,12 +6,12 @@ from enum import Enum
 from typing import NamedTuple
 
 from tuneyard.core import commands, events
+from tuneyard.core.core import Core
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.reasons import PoolRecall
 from tuneyard.core.records import Report
 from tuneyard.core.resources import WHOLE, Grant, Request
 from tuneyard.core.state import Rules
-from tuneyard.core.state_machine import Core
 
 _REASON = PoolRecall("recalled")
 _CARD = Grant("job", gpus={"card": WHOLE})

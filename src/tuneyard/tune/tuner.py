@@ -11,7 +11,7 @@ from tuneyard.common.errors import StorageError, TuneError, check_type
 from tuneyard.common.nested import Config, path_name
 from tuneyard.common.text import file_name
 from tuneyard.driver import engine_choice, launch
-from tuneyard.driver.restore import RestoreOptions, Start
+from tuneyard.driver.restore import NewOrRestored, RestoreOptions
 from tuneyard.model.checkpoint import local_path
 from tuneyard.search.space import variables
 from tuneyard.store import experiment, runs
@@ -97,7 +97,7 @@ class Tuner:
     def fit(self) -> ResultGrid:
         """Run the experiment. A trial's failure does not raise: see `ResultGrid.errors`."""
         launch.refuse_if_reimported()
-        start: Start
+        start: NewOrRestored
         if self._restored:
             folder, options = self._restored
             _refuse_earlier_run(folder)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tuneyard.agent.messages import FromProcess, ProcessExited, ToProcess
 from tuneyard.common.notices import Notices
 from tuneyard.core import commands
+from tuneyard.core.core import Core
 from tuneyard.core.events import ChildLost
 from tuneyard.core.lifecycle import Outcome
-from tuneyard.core.state_machine import Core
 from tuneyard.driver.children.processes import Attempt, ChildProcesses
 from tuneyard.driver.children.service_requests import LookUp
 from tuneyard.driver.children.services import Services
@@ -79,7 +79,7 @@ class ChildRouter:
                 return message
         return None
 
-    def obey(self, command: commands.ClaimDecision | commands.Answer) -> None:
+    def obey(self, command: commands.ClaimDecision | commands.AnswerRequest) -> None:
         if isinstance(command, commands.ClaimDecision):
             self._processes.claimants[command.claim].obey(command)
             return

@@ -197,7 +197,7 @@ class Core:
             case events.ChildLost():
                 state.kill(trial, Why.CHILD_LOST)
             case events.Delayed() if process.recall or trial.is_exiting:
-                exits.take_back(state, trial, process, event.started)
+                exits.cancel_unsent_order(state, trial, process, event.started)
             case _ if trial.is_exiting:
                 pass
             case events.Reported():
@@ -227,7 +227,7 @@ class Core:
             case events.Idle():
                 for trial, process in self.paused_memory.resting():
                     if process.assigned.node == event.node and trial.can_be_stored:
-                        state.evict(trial, process, Why.IDLE_NODE)
+                        state.exit_when_saved(trial, process, Why.IDLE_NODE)
             case _:
                 assert_never(event)
 

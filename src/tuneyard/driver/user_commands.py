@@ -19,7 +19,7 @@ STOP_GRACE = GRACE[signal.SIGTERM]
 _INTERVAL = 0.2
 
 
-class CommandReader:
+class UserCommandReader:
     """Looks for the user's commands in the experiment's folder, a few times a second."""
 
     def __init__(

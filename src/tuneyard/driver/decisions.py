@@ -1,4 +1,4 @@
-"""Recording what the core has decided: in the trial, in the journal, and with the policies."""
+"""Following up the core's decisions: updating trials, and telling the policies and the user."""
 
 import time
 
@@ -28,8 +28,12 @@ _STATUS = {
 }
 
 
-class TrialUpdates:
-    """Keeps each `Trial`, which is what users and the journal see, in step with the core."""
+class DecisionHandler:
+    """Does the driver's part of each decision that is not an order to a process.
+
+    It sets the trial's status, adds to its history, deletes checkpoints and prints warnings. When
+    a trial pauses, fails or finishes, it calls the policies' hooks for that.
+    """
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class TrialUpdates:
                 auto = trial.placement_group_factory.auto
                 why = Why.RESIZED_TO_PEAK if auto else Why.RESIZED_BY_SCHEDULER
                 experiment.log(trial, EventKind.RESIZED, why, [update.share])
-            case commands.Answer():
+            case commands.AnswerRequest():
                 context.log(trial, EventKind.WORKERS, Why.REQUEST_ANSWERED)
             case commands.Unpaused():
                 trial.paused = False

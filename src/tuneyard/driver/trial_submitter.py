@@ -18,8 +18,11 @@ from tuneyard.ui import warnings
 from tuneyard.ui.summary import ProgressSummary
 
 
-class NewTrials:
-    """A trial is created only once it could start, so the searcher is asked as late as can be."""
+class TrialSubmitter:
+    """Submits restored trials at the start, and then a new one whenever one could start.
+
+    So the searcher is asked as late as can be.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class NewTrials:
         )
         self._had_no_suggestion = False
 
-    def restore(self, start: restore.Start) -> None:
+    def restore(self, start: restore.NewOrRestored) -> None:
         """Submit the stored trials that are to run again."""
         context = self._context
         for trial in context.experiment.trials:
