@@ -223,3 +223,23 @@ def test_another_version_of_ray_is_refused(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda name: "2.9.0")
     with pytest.raises(tune.TuneError, match=r"supports Ray 2\.61, and this is 2\.9\.0"):
         tuneyard.init(engine="ray")
+
+
+def test_the_default_memory_budget_is_that_of_the_node_on_which_trials_park(script, tmp_path):
+    source = """
+        import psutil
+
+        def heavy(config):
+            weights = bytearray(b"x") * 60_000_000
+            climb({"rate": len(weights), "steps": 2})
+
+        def count_parked(controller):
+            pids = [trial.last_result["pid"] for trial in controller.get_live_trials()]
+            print("parked", sum(map(psutil.pid_exists, pids)), "of", len(pids))
+
+        tuning = tune.TuneConfig(num_samples=4, scheduler=Barrier(count_parked))
+        tune.Tuner(heavy, tune_config=tuning, run_config=config()).fit()
+    """
+    small, large = {"num_cpus": 2, "memory": 1_700_000_000}, {"num_cpus": 0, "memory": 10**10}
+    with RayCluster(tmp_path, small, large) as cluster:
+        assert "parked 2 of 4" in script(source, cluster.init).run()

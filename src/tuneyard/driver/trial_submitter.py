@@ -50,13 +50,10 @@ class TrialSubmitter:
         """Submit the stored trials that are to run again."""
         context = self._context
         for trial in context.experiment.trials:
-            runs_again = restore.prepare(trial, context.experiment, start, context.notices)
-            if trial.checkpoints:
-                failed = trial.status == Trial.ERROR and not runs_again
-                self._checkpoints.list_all(trial, failed)
-            if runs_again:
+            if restore.prepare(trial, context.experiment, start, context.notices):
                 self._submit_restored(trial)
             else:
+                self._checkpoints.list_all(trial, failed=trial.status == Trial.ERROR)
                 self._summary.update(trial)
 
     def has_room(self) -> bool:
@@ -130,6 +127,8 @@ class TrialSubmitter:
 
     def _submit(self, trial: Trial) -> None:
         self._summary.update(trial)
+        if trial.checkpoints:
+            self._checkpoints.list_all(trial)
         self._controller.live[trial.number] = trial
         request = self._resources.add(trial)
         paused_by = PausedBy.SCHEDULER if trial.paused else PausedBy.NOBODY

@@ -127,10 +127,6 @@ class Experiment:
         self.trial_changes: set[tuple[int, str]] = set()
         for trial in self.trials:
             trial.changes = self.trial_changes
-        self.checkpoint_holders = {trial: None for trial in self.trials if trial.checkpoints}
-        self.checkpoint_bytes = sum(
-            stored.size for trial in self.trials for stored in trial.checkpoints.values()
-        )
 
     def __enter__(self) -> Self:
         return self
@@ -314,9 +310,6 @@ class Experiment:
     def drop(self, trial: Trial, stored: StoredCheckpoint) -> None:
         self.journal.drop_checkpoint(trial, stored.number)
         del trial.checkpoints[stored.number]
-        self.checkpoint_bytes -= stored.size
-        if not trial.checkpoints:
-            del self.checkpoint_holders[trial]
         if trial.resume_from == stored.number:
             trial.resume_from = max(trial.checkpoints, default=None)
         self._discard(trial, stored.name)
@@ -374,8 +367,6 @@ class Experiment:
         self.journal.add_checkpoint(trial, stored)
         trial.checkpoints[stored.number] = stored
         trial.resume_from, trial.next_checkpoint = stored.number, stored.number + 1
-        self.checkpoint_bytes += stored.size
-        self.checkpoint_holders[trial] = None
         self.touch(trial)
 
     def _discard(self, trial: Trial, name: str) -> None:
