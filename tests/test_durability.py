@@ -383,3 +383,30 @@ def test_a_trials_own_files_do_not_clash_with_ours(sweep):
     assert load_state(result.checkpoint) == "state"
     assert history(result, "loss") == [1]
     assert Path(result.path, "own_result.json").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_term_to_the_whole_job_during_a_slow_callback_fails_no_trial(script, folder, tmp_path):
+    program = script("""
+        import psutil
+
+        def train(config):
+            note(HERE / "pids", os.getpid())
+            wait_until(lambda: len(notes(HERE / "pids")) == 2)
+            tune.report({})
+            time.sleep(600)
+
+        class Terminates(tune.Callback):
+            def on_trial_result(self, **info):
+                for pid in (os.getpid(), *(int(pid) for (pid,) in notes(HERE / "pids"))):
+                    if psutil.pid_exists(pid):
+                        os.kill(pid, signal.SIGTERM)
+                time.sleep(2)  # Longer than the agent holds back such an exit.
+
+        running = config(callbacks=[Terminates()])
+        tune.Tuner(train, tune_config=tune.TuneConfig(num_samples=2), run_config=running).fit()
+    """)
+    with program.start() as process:
+        output = process.communicate()[0]
+    assert process.returncode == 128 + signal.SIGTERM, output
+    assert [trial.status for trial in tune.ExperimentAnalysis(folder).trials] == ["PENDING"] * 2

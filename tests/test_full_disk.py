@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tuneyard import tune
 from tuneyard.tune.error import StorageError
 
 SAVING = """
@@ -103,3 +104,12 @@ def test_other_trouble_with_the_trials_folder_ends_the_run(sweep, number):
 @pytest.mark.parametrize("number", [errno.EIO, errno.EROFS, errno.EACCES])
 def test_trouble_with_a_trials_input_is_its_own_failure(sweep, number):
     assert sweep(lambda config: fail_with(number, "/data/train.csv")).num_errors == 1
+
+
+def test_running_out_of_shared_memory_is_that_trials_own_failure(sweep):
+    def train(config):
+        if config["batch"] > 1:
+            raise RuntimeError("unable to write to file </torch_1_2>: No space left on device (28)")
+
+    results = sweep(train, {"batch": tune.grid_search([2, 1])})
+    assert (results.num_errors, results.num_terminated) == (1, 1)

@@ -230,10 +230,14 @@ def test_options_given_to_a_resumed_run_last(folder):
     options = {"name": folder.name, "storage_path": folder.parent, "verbose": 0, "resume": "AUTO"}
     tune.run(climb, config={"rate": 1}, stop={"score": 1}, **options)
     tune.run(climb, max_concurrent_trials=3, keep_checkpoints_num=2, **options)
+    tune.run(climb, max_failures=4, callbacks=[tune.Callback()], **options)
+    tune.run(climb, **options)  # What a call leaves out stays as it was.
     settings = Settings.load(folder)
     assert settings.tune_config.max_concurrent_trials == 3
     assert settings.run_config.checkpoint_config.num_to_keep == 2
     assert settings.run_config.stop == {"score": 1}
+    assert settings.run_config.failure_config.max_failures == 4
+    assert len(settings.run_config.callbacks) == 1
 
 
 def test_a_viewer_reads_only_what_is_new(sweep, folder, tmp_path):

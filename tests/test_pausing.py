@@ -18,6 +18,7 @@ from support import (
     report_with_state,
     restarts,
     story,
+    wait_until,
 )
 
 import tuneyard
@@ -305,3 +306,29 @@ def test_by_default_a_tenth_of_the_declared_memory_is_parked(sweep, log):
     tuneyard.init(num_cpus=2, memory=1_700_000_000)
     sweep(heavy, {"rate": 1, "steps": 2, "log": log}, num_samples=5, scheduler=scheduler)
     assert seen == [2]
+
+
+def test_a_trial_that_returns_before_its_clone_is_made_keeps_its_result(sweep, tmp_path):
+    def train(config):
+        if config["donor"]:
+            wait_until(lambda: notes(tmp_path / "pid"))
+            return climb({"rate": 1, "steps": 1})
+        note(tmp_path / "pid", os.getpid())
+        wait_until((tmp_path / "asked").exists)
+        return {"final": 1}
+
+    class ClonesSlowly(TrialScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            if trial.config["donor"]:
+                other = tune_controller.get_trials()[1]
+                assert tune_controller.clone_trial(other, trial, {"donor": False, "new": True})
+                (tmp_path / "asked").touch()
+                wait_until(lambda: tune_controller._context.core.has_ended(1))
+            return self.CONTINUE
+
+    result = sweep(train, {"donor": tune.grid_search([True, False])}, scheduler=ClonesSlowly())[1]
+    assert (result.metrics["final"], result.config, result.checkpoint) == (
+        1,
+        {"donor": False},
+        None,
+    )

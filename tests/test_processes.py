@@ -470,6 +470,7 @@ def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(swe
         UNSEEDED = [
             *(random.Random(), Subclass(), random.Random(secrets.randbits(64))),
             *(default_rng(), RandomState(), Generator(Philox()), default_rng().spawn(1)[0]),
+            *(random.Random(os.urandom(16)), default_rng(int.from_bytes(os.urandom(8), "little"))),
         ]
         SEEDED = [
             *(random.Random(0), seeded_later(random.Random()), copy.deepcopy(random.Random(1))),
@@ -482,7 +483,13 @@ def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(swe
             return [generator.random() for generator in (*made_now, *UNSEEDED, *SEEDED)]
         """,
     )
-    assert draws_of_four_trials(sweep) == ([4] * 9 + [1] * 7, True)
+    assert draws_of_four_trials(sweep) == ([4] * 11 + [1] * 7, True)
+
+
+def test_a_library_that_only_draws_a_number_on_import_is_still_preloaded(sweep, library):
+    source = "import os, random; PID = os.getpid(); FIRST_ID = random.getrandbits(24)"
+    library("probe", f"{source}; draw = lambda: [random.random()]")
+    assert draws_of_four_trials(sweep) == ([4], True)
 
 
 @pytest.mark.parametrize(
@@ -492,6 +499,8 @@ def test_a_librarys_generators_differ_between_trials_unless_they_were_seeded(swe
         ("import numpy; numpy.random.seed(0)", "numpy.random.rand()", 1),
         ("import torch; torch.manual_seed(0)", "torch.rand(1)", 1),
         ("import torch; OWN = torch.Generator(); OWN.seed()", "torch.rand(1, generator=OWN)", 4),
+        ("import random; OWN = random.Random(random.getrandbits(64))", "OWN.random()", 4),
+        ("import numpy.random as r; OWN = r.default_rng(r.randint(2**31))", "OWN.random()", 4),
     ],
 )
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from support import Crash, checkpoints, climb, history, load_state, notes, repor
 
 from tuneyard import tune
 from tuneyard.common.notices import Notices
-from tuneyard.store import database
+from tuneyard.store import database, runs
 from tuneyard.store.experiment import Experiment
 from tuneyard.store.recovery import CHECKPOINT_LOG
 from tuneyard.tune import schedulers, stopper
@@ -195,3 +195,48 @@ def test_running_out_of_descriptors_is_not_blamed_on_the_disk(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert ["ulimit -n" in str(e) and "space" not in str(e) for e in errors] == [True] * 3
+
+
+class ClonesOnce(schedulers.TrialScheduler):
+    def on_trial_result(self, tune_controller, trial, result):
+        if (trial.number, result["training_iteration"], trial.config["rate"]) == (1, 2, 1):
+            donor = tune_controller.get_trials()[0]
+            tune_controller.clone_trial(trial, donor, donor.config | {"steps": 7})
+        return self.CONTINUE
+
+
+class CrashesAfterTheClone(tune.Callback):
+    def __init__(self, flag):
+        self.flag = flag
+
+    def on_step_end(self, trials, **info):
+        if trials[1:] and trials[1].config["rate"] == 10 and not self.flag.exists():
+            self.flag.touch()
+            raise ConnectionAbortedError
+
+
+@pytest.mark.parametrize("trouble", ["crash before the commit", "lost commits"])
+def test_a_clones_checkpoint_is_never_restored_without_its_config(sweep, folder, tmp_path, trouble):
+    callbacks = [CrashesAfterTheClone(tmp_path / "crashed")]
+    if trouble == "lost commits":
+        callbacks = [CopyJournal(tmp_path / "old", 5), Crash(tmp_path / "crashed", 7)]
+    space = {"rate": tune.grid_search([10, 1]), "steps": 3}
+    options = {"scheduler": ClonesOnce(), "max_concurrent_trials": 1, "num_to_keep": 1}
+    with pytest.raises(ConnectionAbortedError):
+        sweep(climb, space, callbacks=callbacks, **options)
+    if trouble == "lost commits":
+        go_back(folder, tmp_path / "old")
+    clone = tune.Tuner.restore(folder, climb).fit()[1]
+    assert history(clone, "score") == [1, 2, 40, 50, 60, 70]
+    assert [config["rate"] for config in history(clone, "config")] == [1, 1, 10, 10, 10, 10]
+
+
+def test_a_missing_journal_beside_its_spare_is_damage_and_a_new_run_keeps_the_spare(sweep, folder):
+    sweep(lambda config: {"run": 1})
+    (folder / "journal.db").unlink()
+    assert tune.Tuner.can_restore(folder)
+    with pytest.raises(StorageError, match=r"it is missing.*copy journal\.db\.spare"):
+        tune.ExperimentAnalysis(folder)
+    sweep(lambda config: {"run": 2})
+    (earlier,) = runs.earlier_runs(folder)
+    assert tune.ExperimentAnalysis(earlier).trials[0].last_result["run"] == 1

@@ -210,6 +210,7 @@ def change_in_place(trial):
 def test_only_a_change_of_devices_or_config_restarts_a_trial(sweep, tmp_path, edit, restarted):
     tuneyard.init(num_cpus=2, num_gpus=2)
     space = {"rate": 1, "steps": 3, "log": tmp_path / "log", "table": numpy.eye(2)}
+    space["tags"] = set("abcdefghijklmnopqr")
     train = tune.with_resources(climb, {"cpu": 1, "gpu": 0.5})
     assert sweep(train, space, scheduler=Edits(edit)).num_terminated == 1
     assert (restarts(tmp_path / "log"), repeated_steps(tmp_path / "log")) == (restarted, 0)

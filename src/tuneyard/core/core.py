@@ -123,6 +123,12 @@ class Core:
             record and record.process and record.attempt == attempt and not record.is_exiting
         )
 
+    def is_undisturbed(self, trial: int) -> bool:
+        """Whether it has a process that nobody waits for to pause or exit."""
+        record = self.trials.get(trial)
+        process = record and record.process
+        return bool(record and process and not (record.is_exiting or process.recall))
+
     def holdings(self, trial: int) -> list[Share]:
         record = self.trials.get(trial)
         return record.process.holdings() if record and record.process else []

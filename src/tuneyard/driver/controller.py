@@ -2,10 +2,10 @@
 
 import pickle
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuneyard.common import pickling
-from tuneyard.common.nested import Config, Metrics, flatten
+from tuneyard.common.nested import Config, Metrics
 from tuneyard.common.placement import from_units
 from tuneyard.core import events, reasons
 from tuneyard.core.reasons import EndReason
@@ -161,9 +161,10 @@ class TrialController:
         self._requests.append(event)
 
     def _clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> None:
-        self._experiment.copy_checkpoint(trial, donor, source)
+        if self._has_ended(trial):  # It has returned since the scheduler asked.
+            return
+        self._experiment.clone(trial, donor, source, config)
         self._checkpoints.added(trial)
-        trial.set_config(config)
         params = {k: show(v) for k, v in list(trial.evaluated_params.items())[:_PARAMS_LOGGED]}
         self._experiment.log(trial, EventKind.CLONED, reasons.Cloned(str(donor), params), [])
         self._cloned_during[trial.number] = trial.attempt
@@ -172,13 +173,29 @@ class TrialController:
     def _reconfigure(self, trial: Trial) -> None:
         """A config that is set to what its process already has needs no restart."""
         launched = self._context.loop.outbox.launched_configs.get(trial.number)
-        differs = launched is None or _values(pickle.loads(launched)) != _values(trial.config)
+        differs = launched is None or not _is_same_config(launched, trial.config)
         if not differs and trial.has_new_config():
             trial.past_configs.pop()
         self._experiment.save_config(trial)
         self._context.tell(events.Reconfigured(trial.number, differs))
 
 
-def _values(config: Config) -> dict[str, bytes]:
-    """Pickles compare where arrays do not, and tell 1 from 1.0 and True."""
-    return {key: pickling.pack(value, key) for key, value in flatten(config).items()}
+def _is_same_config(pickled: bytes, config: Config) -> bool:
+    """The pickle is compared, not the trial's old dict, which may have been changed in place."""
+    return pickled == pickling.pack(config, "the config") or _is_same(pickle.loads(pickled), config)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Equality that copes with arrays, and tells 1 from 1.0 and True."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    if pickling.pack(one, "the config") == pickling.pack(other, "the config"):
+        return True
+    # Equal tensors and sets can have different pickles.
+    if hasattr(one, "tolist"):
+        return _is_same(one.tolist(), other.tolist())
+    return isinstance(one, set | frozenset) and one == other

@@ -82,7 +82,9 @@ class DecisionHandler:
             case commands.Start():
                 trial.attempt = update.attempt
                 if trial.has_new_config():
-                    trial.start_new_config()
+                    trial.start_new_config(
+                        trial.resume_point.progress.step if trial.resume_point else 0
+                    )
                     experiment.save_config(trial)
             case commands.Ended():
                 trial.ending, trial.paused = trial.ending or update.reason, False

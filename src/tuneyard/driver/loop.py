@@ -14,6 +14,7 @@ from tuneyard.common.notices import Notices
 from tuneyard.core import commands
 from tuneyard.core.core import Core
 from tuneyard.core.events import Delayed, Event
+from tuneyard.core.lifecycle import Outcome
 from tuneyard.driver.capacity import CapacityBalancer
 from tuneyard.driver.children.processes import ChildProcesses
 from tuneyard.driver.children.router import ChildRouter
@@ -31,7 +32,9 @@ _RECORDED = (
 
 
 class FullTurn(Protocol):
-    """The two steps of a turn that run the user's code and write the journal."""
+    """The steps of a turn that run the user's code and write the journal."""
+
+    def begin(self) -> None: ...
 
     def decide(self) -> None: ...
 
@@ -71,11 +74,18 @@ class Loop:
         self._engine = engine
         self._trials = trials
         self._notices = notices
+        self._unheard: list[FromEngine] = []
 
     def turn(self, timeout: float, full: FullTurn | None = None) -> None:
         """Without `full`, only recalls and claims are served, and what needs a commit waits."""
-        for message in self._engine.poll(timeout):
-            self._hear(message)
+        messages, self._unheard = self._unheard + self._engine.poll(timeout), []
+        if full:
+            full.begin()
+        for message in messages:
+            if not full and self._may_be_interrupted(message):
+                self._unheard.append(message)
+            else:
+                self._hear(message)
         self.service_requests.take()
         if full:
             full.decide()
@@ -100,6 +110,17 @@ class Loop:
         """End every process, and wait until they are gone."""
         self.service_requests.close()
         self._engine.close()
+
+    def _may_be_interrupted(self, message: FromEngine) -> bool:
+        """A TERM to the whole job ends trials too, and only the driver's own thread learns of it.
+
+        So whether such an exit is a failure is left to a full turn, unless a recall waits for it.
+        """
+        return (
+            isinstance(message, ProcessExited)
+            and message.outcome in (Outcome.DIED, Outcome.RAISED)
+            and self.core.is_undisturbed(message.trial)
+        )
 
     def _hear(self, message: FromEngine) -> None:
         if isinstance(message, AgentWarning):

@@ -75,9 +75,10 @@ class ExperimentRun:
                 )
                 self.commit()
                 self._end_services()
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
+            ended = RunState.FAILED if isinstance(error, Exception) else RunState.INTERRUPTED
             with contextlib.suppress(TuneError):
-                context.experiment.abandon(f"{type(error).__name__}: {error}"[:300])
+                context.experiment.abandon(ended, f"{type(error).__name__}: {error}"[:300])
             raise
         finally:
             loop.close()
@@ -85,10 +86,13 @@ class ExperimentRun:
                 context.experiment.discard_staged(trial)
         self._metrics.check(over=not self._core.draining)
 
-    def decide(self) -> None:
-        self._policies.begin_turn()
+    def begin(self) -> None:
+        """Before the core hears of any exit, since the same signal may have caused that."""
         if self._interrupts.received:
             self._deadlines.drain(GRACE[self._interrupts.received])
+
+    def decide(self) -> None:
+        self._policies.begin_turn()
         self._catch_up()
         if self._user_commands.take():
             self._status.write_soon()

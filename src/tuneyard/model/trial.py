@@ -129,9 +129,8 @@ class Trial:
         """Whether no attempt has started with `config` since it was set."""
         return bool(self.past_configs) and self.past_configs[-1][0] == _UNTIL_RESTART
 
-    def start_new_config(self) -> None:
-        """Note that the steps after its resume point are run with `config`."""
-        step = self.resume_point.progress.step if self.resume_point else 0
+    def start_new_config(self, step: int) -> None:
+        """Note that the steps after this one are run with `config`."""
         self.past_configs = [(min(last, step), config) for last, config in self.past_configs]
 
     def config_at(self, step: int) -> Config:

@@ -18,7 +18,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 import msgspec
 
 from tuneyard.common.errors import StorageError
-from tuneyard.common.nested import Metrics, flatten, number
+from tuneyard.common.nested import Config, Metrics, flatten, number
 from tuneyard.common.notices import Notices
 from tuneyard.core.reasons import EndReason, Reason
 from tuneyard.core.resources import Share
@@ -53,13 +53,17 @@ class NewExperiment(NamedTuple):
 
 
 def exists(folder: Path) -> bool:
-    return runs.journal_path(folder).is_file()
+    """A journal that is missing beside its spare copy is a damaged experiment, and not none."""
+    path = runs.journal_path(folder)
+    return path.is_file() or database.spare_path(path).is_file()
 
 
 @contextlib.contextmanager
 def read(folder: Path) -> Iterator[Journal]:
     """The journal of a live, finished or crashed run, in any format. The folder is not changed."""
     path = runs.journal_path(folder)
+    if not path.exists() and exists(folder):
+        raise database.damaged(path, "it is missing")
     with database.explained(path), database.snapshot(path) as connection:
         if database.checked_format(connection, path) == schema.FORMAT:
             yield Journal(connection, path)
@@ -179,13 +183,11 @@ class Experiment:
             self._spare_due = now + max(_SPARE_INTERVAL, 100 * (time.monotonic() - now))
 
     @_writes
-    def abandon(self, error: str) -> None:
+    def abandon(self, ended: RunState, error: str) -> None:
         """Undo everything since the last commit, and record why the run ends."""
         self._connection.rollback()
         snapshot = self.journal.snapshot()
-        self.journal.put_snapshot(
-            msgspec.structs.replace(snapshot, ended=RunState.FAILED, error=error)
-        )
+        self.journal.put_snapshot(msgspec.structs.replace(snapshot, ended=ended, error=error))
         self._connection.commit()
 
     @_writes
@@ -268,7 +270,13 @@ class Experiment:
 
     @_writes
     def publish(
-        self, trial: Trial, staged: str, size: int, progress: Progress, result: Metrics
+        self,
+        trial: Trial,
+        staged: str,
+        size: int,
+        progress: Progress,
+        result: Metrics,
+        new_config: Config | None = None,
     ) -> StoredCheckpoint:
         """Make a staged folder the trial's resume point, and name it in `result`.
 
@@ -280,18 +288,19 @@ class Experiment:
         stored = StoredCheckpoint(trial.next_checkpoint, name, size, progress, result)
         os.rename(os.path.join(trial.path, staged), os.path.join(trial.path, stored.name))
         result["checkpoint_dir_name"] = stored.name
-        recovery.log_checkpoint(trial, stored)
+        recovery.log_checkpoint(trial, stored, new_config)
         self._add_checkpoint(trial, stored)
         return stored
 
     @_writes
-    def copy_checkpoint(self, trial: Trial, donor: Trial, source: StoredCheckpoint) -> None:
-        """Give a trial its own copy of another's checkpoint, which the donor may then drop."""
+    def clone(self, trial: Trial, donor: Trial, source: StoredCheckpoint, config: Config) -> None:
+        """Give a trial a new config, and its own copy of a checkpoint that the donor may drop."""
         staged = f"{STAGING_PREFIX}clone"
         os.makedirs(trial.path, exist_ok=True)
         link_tree(os.path.join(donor.path, source.name), os.path.join(trial.path, staged))
         progress = msgspec.structs.replace(source.progress, step=trial.steps)
-        self.publish(trial, staged, source.size, progress, dict(source.result))
+        self.publish(trial, staged, source.size, progress, dict(source.result), config)
+        trial.set_config(config)
 
     @_writes
     def undo_unused_config(self, trial: Trial) -> None:
@@ -343,10 +352,14 @@ class Experiment:
     def _recover_lost_work(self, trial: Trial) -> bool:
         """Enter the checkpoints and results that only the folder has. Say if there were any."""
         lost = recovery.find_lost_work(trial, self.journal.count_results(trial))
-        for name in lost.incomplete:
+        for name in lost.unusable:
             shutil.rmtree(os.path.join(trial.path, name))
         for stored in lost.checkpoints:
             self._add_checkpoint(trial, stored)
+        for step, config in lost.configs.items():
+            trial.set_config(config)
+            trial.start_new_config(step)
+            self.save_config(trial)
         for step, metrics in lost.results.items():
             self.journal.add_result(trial, step, metrics)
             trial.step = trial.steps = step

@@ -8,12 +8,15 @@ also noted in a log in the trial's folder, from which a restore can take it up.
 import contextlib
 import json
 import os
+import pickle
+from base64 import b64decode, b64encode
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from tuneyard.common.nested import Metrics
+from tuneyard.common.nested import Config, Metrics
+from tuneyard.common.pickling import pack_for_storage
 from tuneyard.model.checkpoint import folder_size, published_number
 from tuneyard.model.trial import Progress, StoredCheckpoint, Trial
 from tuneyard.store import files
@@ -26,12 +29,25 @@ class LostWork(NamedTuple):
 
     checkpoints: list[StoredCheckpoint]
     results: dict[int, Metrics]
-    incomplete: list[str]
-    """The names of checkpoints that were cut short, and should be deleted."""
+    configs: dict[int, Config]
+    """The configs that it was given as a clone, by the step after which each one holds."""
+    unusable: list[str]
+    """The names of checkpoints to delete: cut short, or of a turn that was never committed."""
 
 
-def log_checkpoint(trial: Trial, stored: StoredCheckpoint) -> None:
+class _LogEntry(StoredCheckpoint, frozen=True):
+    """A line of the log. A clone's has its config too, since the weights belong with that."""
+
+    config: str | None = None
+    """Pickled, in base64."""
+
+
+def log_checkpoint(trial: Trial, stored: StoredCheckpoint, new_config: Config | None) -> None:
     record = {**msgspec.structs.asdict(stored), "progress": msgspec.to_builtins(stored.progress)}
+    if new_config is not None:
+        record["config"] = b64encode(
+            pack_for_storage(new_config, f"the config of {trial}")
+        ).decode()
     with open(os.path.join(trial.path, CHECKPOINT_LOG), "ab", buffering=0) as log:
         # The line break comes first, so that a line that a crash cut short spoils no other.
         log.write(b"\n" + json.dumps(record).encode())
@@ -41,22 +57,27 @@ def find_lost_work(trial: Trial, results_in_journal: int) -> LostWork:
     """Call this before the result files are rebuilt, since it reads them."""
     present = set(os.listdir(trial.path)) if os.path.isdir(trial.path) else set()
     if not any(published_number(name) >= trial.next_checkpoint for name in present):
-        return LostWork([], {}, [])
+        return LostWork([], {}, {}, [])
     results = dict(enumerate(_results_on_disk(trial)[results_in_journal:], trial.steps + 1))
-    whole, incomplete = [], []
-    for stored in sorted(_described(trial, results).values(), key=lambda stored: stored.number):
-        if stored.number >= trial.next_checkpoint and stored.name in present:
-            if folder_size(os.path.join(trial.path, stored.name)) >= stored.size:
-                whole.append(stored)
-            else:
-                incomplete.append(stored.name)
-    if not whole or _is_only_the_last_report(trial, whole[-1], results, present):
-        return LostWork([], {}, incomplete)
+    described = sorted(_described(trial, results).values(), key=lambda entry: entry.number)
+    unknown = [entry for entry in described if entry.number >= trial.next_checkpoint]
+    on_disk = [entry for entry in unknown if entry.name in present]
+    whole = [e for e in on_disk if folder_size(os.path.join(trial.path, e.name)) >= e.size]
+    if not whole or _is_only_the_last_turn(trial, whole, results, present):
+        return LostWork([], {}, {}, [entry.name for entry in on_disk])
     # A clone's checkpoint has the result of the trial that it was copied from.
-    own = {s.progress.step: s.result for s in whole if s.result.get("trial_id") == trial.trial_id}
+    own = {e.progress.step: e.result for e in whole if e.config is None}
     wanted = range(trial.steps + 1, whole[-1].progress.step + 1)
-    found = {step: result for step, result in sorted((own | results).items()) if step in wanted}
-    return LostWork(whole, found, incomplete)
+    return LostWork(
+        [StoredCheckpoint(*msgspec.structs.astuple(entry)[:-1]) for entry in whole],
+        {step: result for step, result in sorted((own | results).items()) if step in wanted},
+        {
+            entry.progress.step: pickle.loads(b64decode(entry.config))
+            for entry in unknown
+            if entry.config and entry.number <= whole[-1].number
+        },
+        [entry.name for entry in on_disk if entry not in whole],
+    )
 
 
 def unknown_trial_folders(folder: Path, trials: list[Trial]) -> dict[str, Path]:
@@ -74,16 +95,18 @@ def has_same_config(trial: Trial, folder: Path) -> bool:
     return params.is_file() and params.read_bytes() == files.params_text(trial).encode()
 
 
-def _is_only_the_last_report(
-    trial: Trial, newest: StoredCheckpoint, results: dict[int, Metrics], present: set[str]
+def _is_only_the_last_turn(
+    trial: Trial, whole: list[_LogEntry], results: dict[int, Metrics], present: set[str]
 ) -> bool:
-    """Whether the driver merely died in the middle of a report, which it never acknowledged.
+    """Whether the driver merely died before it committed a report, or a clone that followed it.
 
     That step is better run again, because the scheduler and the stopper have not seen its result.
     """
     can_resume = trial.resume_point is None or trial.resume_point.name in present
-    went_on = max(results, default=0) > newest.progress.step
-    return newest.number == trial.next_checkpoint and can_resume and not went_on
+    went_on = max(results, default=0) > whole[-1].progress.step
+    follows_the_journal = whole[0].number == trial.next_checkpoint
+    is_one_turn = all(entry.config for entry in whole[1:])
+    return follows_the_journal and is_one_turn and can_resume and not went_on
 
 
 def _results_on_disk(trial: Trial) -> list[Metrics]:
@@ -97,7 +120,7 @@ def _results_on_disk(trial: Trial) -> list[Metrics]:
     return results
 
 
-def _described(trial: Trial, results: dict[int, Metrics]) -> dict[str, StoredCheckpoint]:
+def _described(trial: Trial, results: dict[int, Metrics]) -> dict[str, _LogEntry]:
     """The checkpoints that the folder's files describe, by name."""
     described = {}
     # Format 1 kept no log, but a result names the checkpoint that came with it.
@@ -105,10 +128,10 @@ def _described(trial: Trial, results: dict[int, Metrics]) -> dict[str, StoredChe
         if name := result.get("checkpoint_dir_name"):
             progress = Progress(step, step, result["time_total_s"])
             size = folder_size(os.path.join(trial.path, name))
-            described[name] = StoredCheckpoint(published_number(name), name, size, progress, result)
+            described[name] = _LogEntry(published_number(name), name, size, progress, result)
     log = Path(trial.path, CHECKPOINT_LOG)
     for line in log.read_bytes().splitlines() if log.exists() else ():
         with contextlib.suppress(ValueError, msgspec.ValidationError):
-            stored = msgspec.convert(json.loads(line), StoredCheckpoint)
+            stored = msgspec.convert(json.loads(line), _LogEntry)
             described[stored.name] = stored
     return described

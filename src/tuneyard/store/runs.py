@@ -35,7 +35,11 @@ def set_aside(folder: Path) -> Path | None:
     """Make the folder's latest run an earlier one, and return its path. None if there is no run."""
     path = folder / FILE_NAME
     if not path.exists():
-        return None
+        if not database.spare_path(path).exists():
+            return None
+        # The spare copy is all that is left of that run, and a stray log would not belong to it.
+        database.log_path(path).unlink(missing_ok=True)
+        database.spare_path(path).rename(path)
     name = _EARLIER.replace("*", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
     kept = folder / name
     with contextlib.suppress(FileNotFoundError):

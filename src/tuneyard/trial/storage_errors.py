@@ -21,6 +21,8 @@ _WRITE_FAILURES = re.compile(
     r"|Stream\.Write incomplete",  # XGBoost
     re.IGNORECASE,
 )
+_NOT_A_DISK = re.compile(r"</torch_|/dev/shm|shared memory|inotify", re.IGNORECASE)
+"""These run out with the same error, and may do so for just one config, such as a large batch."""
 _PROBE_SIZE = 1 << 16
 
 
@@ -30,14 +32,13 @@ def caused(error: BaseException, folder: str, saving: bool = False) -> bool:
     `folder` is the process's own. `saving` says that the error came from writing a checkpoint.
     """
     for cause in causes(error):
-        if isinstance(cause, OSError):
-            in_folder = saving or str(cause.filename).startswith(folder)
-            if cause.errno in _NO_SPACE or (cause.errno in _BROKEN and in_folder):
-                return True
-        with contextlib.suppress(Exception):  # A user's exception may have a broken __str__.
-            notes = getattr(cause, "__notes__", ())  # A service's or worker's traceback is there.
-            if _WRITE_FAILURES.search(" ".join([f"{type(cause).__name__}: {cause}", *notes])):
-                return True
+        text = _text(cause)
+        in_folder = saving or str(getattr(cause, "filename", "")).startswith(folder)
+        if _NOT_A_DISK.search(text) and not in_folder:
+            continue
+        number = cause.errno if isinstance(cause, OSError) else None
+        if number in _NO_SPACE or (number in _BROKEN and in_folder) or _WRITE_FAILURES.search(text):
+            return True
     return probe(folder) is not None
 
 
@@ -56,3 +57,10 @@ def probe(folder: str) -> OSError | None:
             if error.errno in numbers:
                 return error
     return None
+
+
+def _text(error: BaseException) -> str:
+    with contextlib.suppress(Exception):  # A user's exception may have a broken __str__.
+        notes = getattr(error, "__notes__", ())  # A service's or worker's traceback is there.
+        return " ".join([f"{type(error).__name__}: {error}", *notes])
+    return ""

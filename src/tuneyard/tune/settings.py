@@ -58,15 +58,15 @@ class Settings:
         return metric or (DEFAULT_METRIC if mode else None), mode
 
     def pack(self) -> Stored:
-        return _encode(
-            {**vars(self), "run_config": _storable(self.run_config)}, "the Tuner's settings"
-        )
+        run_config = self.run_config
+        for name, value in vars(self.run_config).items():
+            run_config = replace(run_config, **{name: _storable(f"run_config.{name}", value)})
+        return _encode({**vars(self), "run_config": run_config}, "the Tuner's settings")
 
 
 def pack_edits(edits: Mapping[str, Any]) -> dict[str, Stored]:
     return {
-        setting: _encode(_storable(value) if isinstance(value, RunConfig) else value, setting)
-        for setting, value in edits.items()
+        setting: _encode(_storable(setting, value), setting) for setting, value in edits.items()
     }
 
 
@@ -81,10 +81,14 @@ def _encode(value: Any, what: str, advice: str = _ADVICE) -> Stored:
         return values.encode(value)
 
 
-def _storable(run_config: RunConfig) -> RunConfig:
-    """A copy without the parts that cannot be stored, or that a restore does not bring back."""
+def _storable(setting: str, value: Any) -> Any:
+    """The value without the parts that cannot be stored, or that a restore does not bring back."""
+    if setting in ("run_config.progress_reporter", "run_config.sync_config"):
+        return None
+    if setting != "run_config.callbacks":
+        return value
     callbacks = []
-    for callback in run_config.callbacks or ():
+    for callback in value or ():
         try:
             _encode(callback, type(callback).__name__, "")
             callbacks.append(callback)
@@ -92,4 +96,4 @@ def _storable(run_config: RunConfig) -> RunConfig:
             # A callback's state is stored under its position, so the others must keep theirs.
             callbacks.append(Callback())
             warnings.warn(f"{error} A restored run will be without it.", stacklevel=_CALLER_OF_FIT)
-    return replace(run_config, callbacks=callbacks, progress_reporter=None, sync_config=None)
+    return callbacks

@@ -77,7 +77,9 @@ def describe(reason: Reason | None) -> str:
         case reasons.Started(attempt):
             return "a new trial has room" if attempt == 1 else f"attempt {attempt} has room"
         case reasons.Paused(by_user, how):
-            return f"{describe(how) or 'paused'} (by {_pauser(by_user)})"
+            return (
+                f"{describe(how)} (paused by {_pauser(by_user)})" if how else describe_wait(reason)
+            )
         case reasons.Parked(size, suspended, because):
             tier = "suspended" if suspended else "parked"
             return f"{tier}, holding {format_bytes(size)}{_after(': ', because)}"

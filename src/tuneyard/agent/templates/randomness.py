@@ -7,14 +7,20 @@ Where that cannot imitate a fresh process, the library must not be preloaded.
 
 import contextlib
 import gc
+import os
+import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
 _MIN_ENTROPY_BYTES = 4
 """A shorter random number could equal a seed that someone chose."""
+
+_MIN_DRAWN_SEED = 2**16
+"""Shorter seeds are taken to be a person's choice."""
 
 _MIN_RANDOM_TORCH_SEED = 2**48
 """PyTorch does not record where a seed came from. Its own have 64 bits, and people's are short."""
@@ -29,18 +35,24 @@ class Generators:
         self._entropy: set[int] = set()
         self._unseeded_python: dict[int, random.Random] = {}
         self._unseeded_numpy: list[Any] = []
+        self._chosen_seeds: list[Any] = []
+        """Those of the current import that did not come from the system's entropy."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Note the generators that the imports in this block make or seed."""
         module_count, entropy_count = len(sys.modules), len(self._entropy)
+        before, self._chosen_seeds = _global_states(), []
         with self._recording_seeds():
             yield
+        has_drawn = _global_states() != before
         # A seeded global generator would reach even the trials that never import the library.
         if numpy := sys.modules.get("numpy.random"):
             self.can_reseed &= numpy.get_bit_generator().seed_seq is not None
-            if len(self._entropy) > entropy_count:
+            if has_drawn or len(self._entropy) > entropy_count:
                 self._find_unseeded_numpy(numpy)
+        # A seed that was drawn from a global generator would be the same in every trial.
+        self.can_reseed &= not (has_drawn and any(map(_looks_drawn, self._chosen_seeds)))
         if torch := sys.modules.get("torch"):
             self.can_reseed &= _is_unseeded(torch.default_generator)
             new_modules = list(sys.modules.items())[module_count:]
@@ -65,8 +77,9 @@ class Generators:
         def recording_urandom(size: int) -> bytes:
             """NumPy and `secrets` get their entropy here."""
             entropy: bytes = urandom(size)
-            if size >= _MIN_ENTROPY_BYTES:
-                self._entropy.add(int.from_bytes(entropy))
+            # A library that imports this function by name keeps it, and calls it in trials too.
+            if size >= _MIN_ENTROPY_BYTES and os.urandom is recording_urandom:
+                self._entropy |= {int.from_bytes(entropy, "big"), int.from_bytes(entropy, "little")}
             return entropy
 
         def recording_seed_global(a: Any = None, version: int = 2) -> None:
@@ -79,6 +92,7 @@ class Generators:
                 self._unseeded_python[id(generator)] = generator
             else:
                 self._unseeded_python.pop(id(generator), None)
+                self._chosen_seeds.append(a)
 
         def recording_setstate(generator: random.Random, state: Any) -> None:
             setstate(generator, state)
@@ -86,6 +100,7 @@ class Generators:
 
         with (
             _replaced(random, "_urandom", recording_urandom),
+            _replaced(os, "urandom", recording_urandom),
             _replaced(random, "seed", recording_seed_global),
             _replaced(random.Random, "seed", recording_seed),
             _replaced(random.Random, "setstate", recording_setstate),
@@ -101,11 +116,32 @@ class Generators:
         skipped.add(id(numpy.get_bit_generator()))
         for source in found:
             sequence = getattr(source, "seed_seq", source)
-            if id(source) not in skipped and self._is_entropy(getattr(sequence, "entropy", None)):
+            if id(source) in skipped:
+                continue
+            if self._is_entropy(seed := getattr(sequence, "entropy", None)):
                 self._unseeded_numpy.append(source)
+            else:
+                self._chosen_seeds.append(seed)
 
     def _is_entropy(self, seed: Any) -> bool:
+        seed = int.from_bytes(seed) if isinstance(seed, bytes) else seed
         return isinstance(seed, int) and seed in self._entropy
+
+
+def _global_states() -> tuple[object, bytes | None]:
+    """NumPy's is None until something has been drawn from it, whether or not it is imported."""
+    numpy_state = None
+    if numpy := sys.modules.get("numpy.random"):
+        source = numpy.get_bit_generator()
+        state, fresh = (
+            pickle.dumps(each.state) for each in (source, type(source)(source.seed_seq))
+        )
+        numpy_state = None if state == fresh else state
+    return random.getstate(), numpy_state
+
+
+def _looks_drawn(seed: Any) -> bool:
+    return isinstance(seed, float) or (isinstance(seed, Integral) and int(seed) >= _MIN_DRAWN_SEED)
 
 
 def _is_unseeded(torch_generator: Any) -> bool:

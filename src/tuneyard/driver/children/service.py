@@ -81,7 +81,7 @@ class Service:
         self._claim: int | None = None
         self._process: int | None = None
         self._address: Address | None = None
-        self._saves = False
+        self._saves = self._is_recalled = False
         self._failure = Failure("Its process exited.")
         self._callers: list[Reply] = []
 
@@ -109,6 +109,7 @@ class Service:
                     "create it in the setup() of a callback."
                 )
             case commands.ServiceRecalled() if self._process is not None:
+                self._is_recalled = True
                 self._processes.dismiss(self._process, BUSY_GRACE)
             case commands.ServiceRestarts() if self.share is not None:
                 text = f"has died, and starts again from its last save. {self._failure.summary}"
@@ -138,6 +139,12 @@ class Service:
             self._release()
             return
         self._failure = exited.failure or Failure("Its process exited.")
+        if self._is_recalled:
+            self._is_recalled = False
+            self._failure = Failure(
+                "Its share was recalled. To have it move instead, give its class save_checkpoint() "
+                "and load_checkpoint()."
+            )
         self._processes.tell(
             ServiceExited(self._claim, time.monotonic(), exited.outcome, was_ready, self._saves)
         )

@@ -3,16 +3,14 @@
 import dataclasses
 import importlib
 import os
-from pathlib import Path
+from collections.abc import Container
 from typing import Any
 
 from tuneyard.common.errors import TuneError, did_you_mean
-from tuneyard.model.checkpoint import local_path
 from tuneyard.tune.compat.analysis import ExperimentAnalysis
 from tuneyard.tune.compat.session import adapt, registered
 from tuneyard.tune.compat.settings import adopt
 from tuneyard.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
-from tuneyard.tune.settings import Settings
 from tuneyard.tune.trainable import with_resources
 from tuneyard.tune.tuner import DEFAULT_STORAGE, Tuner
 
@@ -68,6 +66,7 @@ def run(
     trainable = adapt(run_or_experiment)
     if resources_per_trial:
         trainable = with_resources(trainable, resources_per_trial)
+    options = _in_current_names(options)
     tuning, running = _settings(options)
     folder = os.path.join(running.storage_path or DEFAULT_STORAGE, running.name or "")
     flags = str(resume).upper().split("+")
@@ -80,12 +79,7 @@ def run(
         tuner = Tuner.restore(
             folder, trainable, unfinished, again["resume_errored"], again["restart_errored"]
         )
-        # The search and its stop condition stay as stored. This call sets how it is run and shown.
-        stop = Settings.load(Path(local_path(folder))).run_config.stop
-        tuner._edits = {
-            "tune_config.max_concurrent_trials": tuning.max_concurrent_trials,
-            "run_config": dataclasses.replace(running, stop=stop),
-        }
+        tuner._edits = _edits(options, tuning, running)
     else:
         tuner = Tuner(trainable, param_space=config, tune_config=tuning, run_config=running)
     analysis = ExperimentAnalysis(tuner.fit())
@@ -95,7 +89,7 @@ def run(
     return analysis
 
 
-def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
+def _in_current_names(options: dict[str, Any]) -> dict[str, Any]:
     options = {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
     for key in options.keys() & _NOT_OFFERED.keys():
         raise TypeError(f"tuneyard's tune.run does not offer {key}. {_NOT_OFFERED[key]}.")
@@ -108,7 +102,11 @@ def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
     for key, create in ("search_alg", create_searcher), ("scheduler", create_scheduler):
         if isinstance(options.get(key), str):
             options[key] = create(options[key])
-    known = []
+    return options
+
+
+def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
+    options, known = dict(options), []
 
     def take(kind: Any, given: Any = None) -> Any:
         names = [field.name for field in dataclasses.fields(kind)]
@@ -123,6 +121,27 @@ def _settings(options: dict[str, Any]) -> tuple[TuneConfig, RunConfig]:
     for key in options:
         raise TypeError(f"tune.run has no argument {key!r}.{did_you_mean(key, [*known, 'config'])}")
     return settings
+
+
+def _edits(given: Container[str], tuning: TuneConfig, running: RunConfig) -> dict[str, Any]:
+    """A resume changes how the experiment is run and shown, as far as the call says.
+
+    The search and its stop condition stay as stored, and so does every option that is left out.
+    """
+    holders = {
+        "run_config": running,
+        "run_config.failure_config": running.failure_config,
+        "run_config.checkpoint_config": running.checkpoint_config,
+    }
+    edits = {
+        f"{path}.{name}": value
+        for path, holder in holders.items()
+        for name, value in vars(holder).items()
+        if name in given and name not in ("stop", "name", "storage_path", "local_dir")
+    }
+    if "max_concurrent_trials" in given:
+        edits["tune_config.max_concurrent_trials"] = tuning.max_concurrent_trials
+    return edits
 
 
 def _create(what: str, homes: dict[str, str], name: str, options: dict[str, Any]) -> Any:
