@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Without root or Slurm this is empty, and the Slurm tests skip and say why.
 SANDBOX = $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo scripts/slurm-sandbox)
+PARALLEL = --numprocesses auto --maxprocesses 8
 
 .PHONY: demo quick test lint bench clean
 
@@ -8,10 +9,11 @@ demo: .venv-demo/ready
 	.venv-demo/bin/tuneyard demo
 
 quick: .venv-dev/ready
-	.venv-dev/bin/pytest -m "not (slow or ray or slurm)" --numprocesses auto --maxprocesses 8
+	.venv-dev/bin/pytest -m "not (slow or ray or slurm)" $(PARALLEL)
 
 test: lint
-	.venv-dev/bin/pytest -m "not slurm"
+	.venv-dev/bin/pytest -m "not (ray or slurm)" $(PARALLEL)
+	.venv-dev/bin/pytest -m ray
 	$(SANDBOX) .venv-dev/bin/pytest -m slurm
 
 lint: .venv-dev/ready

@@ -17,7 +17,7 @@ def advance(state: State, trial: TrialRecord, process: Process) -> None:
     current = trial.state
     if isinstance(current, Working):
         _advance_working(state, trial, process)
-    elif not isinstance(current, Halted | Parked):
+    elif not isinstance(current, (Halted, Parked)):
         return
     elif trial.end_reason:
         reason = reasons.Stopped(trial.end_reason)

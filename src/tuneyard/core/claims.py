@@ -77,6 +77,8 @@ def release(state: State, claim: Claim) -> None:
 def release_all(state: State, trial: TrialRecord, process: Process) -> None:
     """Free all that is below a process which has gone."""
     _cancel_reservation(state, process)
+    if not (process.owned or state.admission.claims or process.awaited):
+        return
     for claim in dict.fromkeys([*process.owned, *process.awaited]):
         if claim.purpose is Purpose.LENT_CPU:
             _withdraw(state, claim)

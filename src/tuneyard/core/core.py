@@ -146,7 +146,8 @@ class Core:
         return self._state.checkpoints.why_no_more(len(self.trials))
 
     def is_revocable(self, trial: int) -> bool:
-        return any(self.ledger.nodes[share.node].revocable for share in self.holdings(trial)[:1])
+        process = self.trials[trial].process if trial in self.trials else None
+        return process is not None and self.ledger.nodes[process.assigned.node].revocable
 
     def why_waiting(self, trial: TrialRecord, in_detail: bool = True) -> Reason | None:
         return wait_reasons.of_trial(self._state, trial, in_detail)
@@ -198,6 +199,8 @@ class Core:
     ) -> None:
         state = self._state
         match event:
+            case events.Reported() if not trial.is_exiting:
+                reports.reported(state, trial, process, event.report)
             case events.Exited():
                 exits.exited(state, trial, process, event.outcome, event.ran_out_of)
             case events.ChildLost():
@@ -206,8 +209,6 @@ class Core:
                 exits.cancel_unsent_order(state, trial, process, event.started)
             case _ if trial.is_exiting:
                 pass
-            case events.Reported():
-                reports.reported(state, trial, process, event.report)
             case events.Measured():
                 reports.measured(state, trial, process, event.footprint)
             case events.DiskRequested():

@@ -68,8 +68,9 @@ class Node:
         return card in self.card_limits and self.trials_on_card[card] >= self.card_limits[card]
 
     def fit(self, request: Request, stock: Stock) -> Share | None:
-        if any(stock.amounts[name] < amount for name, amount in request.amounts.items()):
-            return None
+        for name, amount in request.amounts.items():
+            if stock.amounts[name] < amount:
+                return None
         if request.safe and self.revocable:
             return None
         gpus = self._pack(
@@ -94,8 +95,9 @@ class Node:
     def _pack(self, pieces: tuple[int, ...], stock: Stock, limited: bool) -> dict[str, int] | None:
         """Put each piece on the fullest device that holds it, which keeps whole cards free."""
         taken: dict[str, int] = {}
-        for piece in sorted(pieces, reverse=True):
-            for card in chain(taken if piece < WHOLE else (), stock.cards_with(piece)):
+        for piece in sorted(pieces, reverse=True) if len(pieces) > 1 else pieces:
+            cards = stock.cards_with(piece)
+            for card in chain(taken, cards) if taken and piece < WHOLE else cards:
                 shareable = piece == WHOLE or card not in self.exclusive
                 fits = stock.gpus[card] - taken.get(card, 0) >= piece
                 if fits and shareable and not (limited and self.is_saturated(card)):
@@ -186,7 +188,15 @@ class Ledger:
             self._exchange(released, booked)
 
     def _first_that_could_fit(self, request: Request) -> Node:
-        return next(n for n in self.nodes.values() if n.fit(request, n.total) is not None)
+        node = self._could_fit(request)
+        assert node
+        return node
+
+    def _could_fit(self, request: Request) -> Node | None:
+        for node in self._in_order:
+            if node.fit(request, node.total) is not None:
+                return node
+        return None
 
     def _exchange(self, booked: Sequence[Share], released: Sequence[Share]) -> None:
         for share in booked:
@@ -237,7 +247,7 @@ class Ledger:
 
     def why_never(self, request: Request) -> NeverFits | None:
         """Why a request would not fit even with nothing else running, or None if it would."""
-        if any(node.fit(request, node.total) is not None for node in self.nodes.values()):
+        if self._could_fit(request):
             return None
         node = max(
             self.nodes.values(),

@@ -125,19 +125,19 @@ def check_move(old: TrialState, new: TrialState) -> None:
         raise AssertionError(f"A trial cannot go from {old} to {new}.")
 
 
+_PHASES = {
+    Queued: Phase.QUEUED,
+    Stored: Phase.PAUSED,
+    Working: Phase.RUNNING,
+    Halted: Phase.RUNNING,
+    Done: Phase.DONE,
+    Failed: Phase.FAILED,
+}
+
+
 def phase_of(state: TrialState) -> Phase:
-    match state:
-        case Working() | Halted():
-            return Phase.RUNNING
-        case Queued() | Parked(queued=True):
-            return Phase.QUEUED
-        case Stored() | Parked():
-            return Phase.PAUSED
-        case Busy():
-            return phase_of(state.returns_to)
-        case Exiting():
-            return state.phase
-        case Done():
-            return Phase.DONE
-        case Failed():
-            return Phase.FAILED
+    if type(state) is Busy:
+        return phase_of(state.returns_to)
+    if type(state) is Parked:
+        return Phase.QUEUED if state.queued else Phase.PAUSED
+    return state.phase if type(state) is Exiting else _PHASES[type(state)]

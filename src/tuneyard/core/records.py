@@ -134,8 +134,8 @@ class TrialRecord:
     @property
     def halted(self) -> Halted | Parked | None:
         """The state in which its process waits, or will wait again after its current order."""
-        state = self.state.returns_to if isinstance(self.state, Busy) else self.state
-        return state if isinstance(state, Halted | Parked) else None
+        state = self.state.returns_to if type(self.state) is Busy else self.state
+        return state if type(state) is Halted or type(state) is Parked else None
 
     def waits_in(self, halt: Halt) -> bool:
         return (halted := self.halted) is not None and halt in halted.halt
@@ -147,7 +147,7 @@ class TrialRecord:
 
     @property
     def is_exiting(self) -> bool:
-        return isinstance(self.state, Exiting)
+        return type(self.state) is Exiting
 
     @property
     def is_suspended(self) -> bool:

@@ -112,7 +112,7 @@ class State:
         old = trial.state
         check_move(old, new)
         trial.state = new
-        if isinstance(new, Queued) or (isinstance(new, Parked) and new.queued):
+        if type(new) is Queued or (type(new) is Parked and new.queued):
             self.needs_admission |= self.admission.enqueue(
                 trial, rank if trial.attempt else Rank.NEW
             )
@@ -120,10 +120,10 @@ class State:
             self.needs_admission = True
         if reason is not None:
             self._record(trial, old, reason)
-        if isinstance(new, Done | Failed):
+        if type(new) in (Done, Failed):
             del self.trials[trial.number]
             self.to_advance.pop(trial, None)
-            self.checkpoints.finished(trial.number, failed=isinstance(new, Failed))
+            self.checkpoints.finished(trial.number, failed=type(new) is Failed)
 
     def queue_or_store(
         self, trial: TrialRecord, reason: Reason | None, rank: Rank = Rank.STARTED
@@ -146,7 +146,7 @@ class State:
         """Add to what the trial's process waits in. A busy process stays busy until it replies."""
         halted = trial.halted
         halted = replace(halted, halt=halted.halt | halt) if halted else Halted(halt)
-        self.move(trial, Busy(halted) if isinstance(trial.state, Busy) else halted)
+        self.move(trial, Busy(halted) if type(trial.state) is Busy else halted)
         self.to_advance[trial] = None
 
     def unhalt(self, trial: TrialRecord, halt: Halt) -> None:
@@ -200,8 +200,8 @@ class State:
         self.needs_admission = True
 
     def _record(self, trial: TrialRecord, old: TrialState, reason: Reason) -> None:
-        previous, phase, exiting = phase_of(old), trial.phase, trial.is_exiting
-        failed = isinstance(reason, reasons.Failed)
+        previous, phase, exiting = phase_of(old), phase_of(trial.state), trial.is_exiting
+        failed = type(reason) is reasons.Failed
         if phase is Phase.PAUSED and not exiting:
             reason = _paused(trial, reason)
         if reason != trial.reason or phase is not previous or type(trial.state) is not type(old):

@@ -1,5 +1,6 @@
 """The `tune_controller` that schedulers are given."""
 
+import operator
 import pickle
 from collections import deque
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from tuneyard.model.trial import StoredCheckpoint, Trial
 from tuneyard.ui.summary import show
 
 _PARAMS_LOGGED = 20
+_IS_PAUSED = operator.attrgetter("paused")
 
 
 class _Clone(NamedTuple):
@@ -127,7 +129,7 @@ class TrialController:
 
     def has_paused(self) -> bool:
         """Whether the scheduler has paused any trial."""
-        return any(trial.paused for trial in self.live.values())
+        return any(map(_IS_PAUSED, self.live.values()))
 
     def has_requests(self) -> bool:
         return bool(self._requests or self._experiment.trial_changes)

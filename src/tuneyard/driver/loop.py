@@ -29,6 +29,8 @@ from tuneyard.trial.messages import DiskFull
 _RECORDED = (
     commands.Update | commands.Start | commands.Reshare | commands.AnswerRequest | commands.Placed
 )
+_FOR_CHILDREN = commands.ClaimDecision | commands.AnswerRequest
+_ENDS_CHILDREN = commands.Dismiss | commands.Kill
 
 
 class FullTurn(Protocol):
@@ -99,9 +101,12 @@ class Loop:
 
     def route(self, decided: Iterable[commands.Command]) -> None:
         for command in decided:
+            if type(command) is commands.Proceed:  # By far the most common.
+                self.outbox.orders.append(command)
+                continue
             if isinstance(command, _RECORDED):
                 self.backlog.append(command)
-            if isinstance(command, commands.ClaimDecision | commands.AnswerRequest):
+            if isinstance(command, _FOR_CHILDREN):
                 self._router.obey(command)
             elif isinstance(command, commands.Order):
                 self.outbox.add(command)
@@ -123,13 +128,13 @@ class Loop:
         )
 
     def _hear(self, message: FromEngine) -> None:
-        if isinstance(message, AgentWarning):
-            self._notices.warn_once(message.text, message.text)
-        elif isinstance(message, FromProcess) and isinstance(message.message, DiskFull):
+        if isinstance(message, FromProcess) and isinstance(message.message, DiskFull):
             self.backlog.append(message)  # It ends the run, whichever process it is from.
-        elif isinstance(message, FromProcess | ProcessExited):
+        elif isinstance(message, (FromProcess, ProcessExited)):
             if for_trial := self._router.hear(message):
                 self._pass_on(for_trial)
+        elif isinstance(message, AgentWarning):
+            self._notices.warn_once(message.text, message.text)
         else:
             self._pass_on(message)
 
@@ -148,6 +153,6 @@ class Loop:
 
     def _send(self, committed: bool) -> None:
         for order in self.outbox.send_orders(committed):
-            if isinstance(order, commands.Dismiss | commands.Kill):
+            if isinstance(order, _ENDS_CHILDREN):
                 self._router.follow(order)
         self.outbox.send_messages()

@@ -191,10 +191,11 @@ class PolicyCaller:
         self._controller.spent = self._searcher_finished or (total is not None and created >= total)
 
     def _ask(self, name: str, hook: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Call a hook. One that is left as in the base class changes no state worth saving."""
+        """Call a hook. One that is left as in the base class is quick, and changes no state."""
         method = getattr(getattr(self._plan, name), hook.__name__)
-        if getattr(method, "__func__", None) is not hook:
-            self.states.touch(name)
+        if getattr(method, "__func__", None) is hook:
+            return method(*arguments, **keywords)
+        self.states.touch(name)
         with self._background:
             answer = method(*arguments, **keywords)
         while self._controller.rungs:

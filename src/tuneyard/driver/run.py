@@ -21,6 +21,7 @@ from tuneyard.driver.status_writer import StatusWriter
 from tuneyard.driver.trial_resources import TrialResources
 from tuneyard.driver.trial_submitter import TrialSubmitter
 from tuneyard.driver.user_commands import UserCommandReader
+from tuneyard.engines.base import FromEngine
 from tuneyard.model.status import RunState
 from tuneyard.ui.reporters import choose_reporter
 from tuneyard.ui.summary import ProgressSummary
@@ -160,14 +161,16 @@ class ExperimentRun:
         Always call it just before `Core.decide`, which answers every report that has been heard.
         """
         backlog = self._loop.backlog
-        self._controller.apply_requests()
-        while backlog:
+        while True:
+            if self._controller.has_requests():
+                self._controller.apply_requests()
+            if not backlog:
+                return
             item = backlog.popleft()
-            if isinstance(item, commands.Command):
-                self.decisions.apply(item)
-            else:
+            if isinstance(item, FromEngine):
                 self._results.record(item)
-            self._controller.apply_requests()
+            else:
+                self.decisions.apply(item)
 
     def _decide_until_quiet(self) -> None:
         """Go on until neither the scheduler nor the core has more to say."""

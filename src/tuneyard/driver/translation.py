@@ -19,11 +19,11 @@ BUSY_GRACE = 2.0
 
 def event_for(message: FromEngine, trials: Sequence[Trial]) -> events.Event | None:
     match message:
-        case agent.FromProcess(message=process.Report(last=True)) | agent.Returned():
-            return events.Returned(message.trial, message.attempt)
-        case agent.FromProcess(message=process.Report() as report):
+        case agent.FromProcess(message=process.Report() as report) if not report.last:
             summary = _summary(report, trials[message.trial])
             return events.Reported(message.trial, message.attempt, summary)
+        case agent.FromProcess(message=process.Report()) | agent.Returned():
+            return events.Returned(message.trial, message.attempt)
         case agent.FromProcess(message=process.DiskRequest(size)):
             return events.DiskRequested(message.trial, message.attempt, size)
         case agent.Examined():

@@ -134,7 +134,10 @@ class Trial:
         self.past_configs = [(min(last, step), config) for last, config in self.past_configs]
 
     def config_at(self, step: int) -> Config:
-        return next((config for last, config in self.past_configs if step <= last), self.config)
+        for last, config in self.past_configs:
+            if step <= last:
+                return config
+        return self.config
 
     @property
     def resume_point(self) -> StoredCheckpoint | None:

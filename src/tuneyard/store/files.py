@@ -40,8 +40,10 @@ class ResultFiles:
         self._files: dict[str, IO[bytes]] = {}
         self._sizes = {}
         for name in (RESULTS_FILE, PROGRESS_FILE):
-            with self._opened(name) as file:
-                self._sizes[name] = file.tell()
+            file = self._open(name)
+            self._sizes[name] = file.tell()
+            if not stay_open:
+                file.close()
         self.stale = bool(self._sizes[PROGRESS_FILE]) != bool(columns)
         """A result could not simply be appended, so the files need rebuilding."""
 
@@ -72,17 +74,19 @@ class ResultFiles:
     def _write(self, name: str, text: str) -> None:
         data = text.encode(errors="backslashreplace")
         self._sizes[name] += len(data)
-        with self._opened(name) as file:
+        file = self._files.get(name) or self._open(name)
+        try:
             while data:
                 data = data[file.write(data) :]
-
-    def _opened(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        if name not in self._files:
-            file = open(os.path.join(self._trial.path, name), "ab", buffering=0)  # noqa: SIM115
+        finally:
             if not self.stay_open:
-                return file
+                file.close()
+
+    def _open(self, name: str) -> IO[bytes]:
+        file = open(os.path.join(self._trial.path, name), "ab", buffering=0)  # noqa: SIM115
+        if self.stay_open:
             self._files[name] = file
-        return contextlib.nullcontext(self._files[name])
+        return file
 
 
 class _Echo:

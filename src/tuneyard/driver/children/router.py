@@ -15,6 +15,7 @@ from tuneyard.driver.children.worker_group import WorkerGroup
 from tuneyard.model.trial import Trial
 from tuneyard.trial.messages import (
     Answer,
+    Report,
     ServiceRequest,
     StopWorkers,
     WorkerMessage,
@@ -63,6 +64,8 @@ class ChildRouter:
                 child.claimant.hear(message.message)
             return None
         match message.message:
+            case Report():
+                return message if self._core.expects(*sender) else None
             case ServiceRequest() as request:
                 self._ask_for_service(request, sender, sender)
             case _ if not self._core.expects(*sender):
