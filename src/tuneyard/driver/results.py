@@ -92,7 +92,8 @@ class ResultRecorder:
 
     def _add_result(self, trial: Trial, step: int, metrics: Metrics) -> None:
         config = trial.config_at(step)
-        flat = flatten(metrics) | flatten(config, "config/")
+        flat = flatten(metrics)
+        flat |= flatten(config, "config/")
         self._metrics.see(trial, flat)
         self._checkpoints.scored(trial)
         self._policies.judge(trial, {**metrics, "config": config}, flat, repeat=step <= trial.steps)

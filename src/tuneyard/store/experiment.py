@@ -120,6 +120,8 @@ class Experiment:
             undo.callback(self._connection.close)
             self.journal = Journal(self._connection, self._path)
             self._connection.execute("PRAGMA journal_mode = WAL")
+            # In pages. A result takes two, and emptying the log waits for the disk.
+            self._connection.execute("PRAGMA wal_autocheckpoint = 2000")
             self.trials = self.journal.trials(strict=True)
             self.prefix = self.journal.meta()["prefix"].decode()
             self._unknown_folders = (

@@ -1,5 +1,6 @@
 """The keys that Ray Tune adds to every result, such as `training_iteration` and `time_total_s`."""
 
+import functools
 import os
 import socket
 import time
@@ -53,18 +54,25 @@ class ProgressTracker:
         now = self.progress = Progress(
             before.step + 1, before.iteration + 1, before.seconds + took, totals
         )
+        timestamp = int(time.time())
         return {
             **totals,
             **metrics,
-            "timestamp": int(time.time()),
+            "timestamp": timestamp,
             "checkpoint_dir_name": None,
             "done": bool(metrics.get("done")),
             "training_iteration": metrics.get("training_iteration", now.iteration),
             "trial_id": self._trial_id,
-            "date": time.strftime("%Y-%m-%d_%H-%M-%S"),
+            "date": _date(timestamp),
             "time_this_iter_s": took,
             "time_total_s": now.seconds,
             **self._location,
             "time_since_restore": now.seconds - self._start.seconds,
             "iterations_since_restore": now.step - self._start.step,
         }
+
+
+@functools.lru_cache(maxsize=1)
+def _date(timestamp: int) -> str:
+    """Cached, because each conversion checks the time zone's file."""
+    return time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(timestamp))
