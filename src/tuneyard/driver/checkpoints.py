@@ -38,4 +38,4 @@ class CheckpointReporter:
             self._context.tell(Scored(trial.number, merit(trial.scores[self._metric], self._mode)))
 
     def _info(self, stored: StoredCheckpoint) -> CheckpointInfo:
-        return CheckpointInfo(stored.number, stored.size, self._retention.rank(stored)[0])
+        return CheckpointInfo(stored.number, stored.size, self._retention.score(stored))

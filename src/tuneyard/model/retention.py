@@ -16,7 +16,7 @@ class Retention:
     order: str = "max"
     max_total_size: int | None = None
 
-    def rank(self, stored: StoredCheckpoint) -> tuple[float, int]:
-        """Higher is better. Unscored checkpoints come last, and the newer wins a tie."""
+    def score(self, stored: StoredCheckpoint) -> float:
+        """Higher is better. A checkpoint without the attribute comes last."""
         score = number(flatten(stored.result).get(self.attribute)) if self.attribute else None
-        return -math.inf if score is None else merit(score, self.order), stored.number
+        return -math.inf if score is None else merit(score, self.order)

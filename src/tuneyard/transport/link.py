@@ -40,10 +40,6 @@ class Stream:
         self._confirmed = self._received = 0
         self._writer: asyncio.StreamWriter | None = None
 
-    @property
-    def is_flushed(self) -> bool:
-        return not self._unconfirmed
-
     def send(self, payload: bytes) -> None:
         self._unconfirmed.append(payload)
         self._write(payload)
