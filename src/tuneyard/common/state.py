@@ -8,9 +8,12 @@ import tempfile
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from tuneyard.common import pickling
+
+if TYPE_CHECKING:
+    from _collections_abc import dict_items
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -19,7 +22,7 @@ V = TypeVar("V")
 class Table(MutableMapping[K, V]):
     """A dict that is saved row by row, so that a commit writes only the rows that changed.
 
-    Keys are strings, numbers or tuples of them. Assign a value again after changing it in place.
+    Keys are trials, or strings, numbers or tuples of those. `touch` a value to change it in place.
     """
 
     def __init__(self, name: str | None = None, rows: dict[K, V] | None = None) -> None:
@@ -46,6 +49,12 @@ class Table(MutableMapping[K, V]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def items(self) -> "dict_items[K, V]":
+        return self._rows.items()
+
+    def touch(self, key: K) -> None:
+        self.changed[key] = None
 
     def _arguments(self) -> dict[str, Any]:
         return {"name": self.name, "rows": self._rows}

@@ -4,6 +4,8 @@ A trial asks before it writes, so the disk budget holds at every moment, not jus
 """
 
 import math
+from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,19 +13,26 @@ from tuneyard.core.commands import AllowWrite, Command, DropCheckpoint, OutOfDis
 from tuneyard.core.events import Checkpointed, CheckpointInfo, CheckpointsListed, DiskRequested
 from tuneyard.core.reasons import DiskBudgetFull
 
+_Ranking = list[tuple[float, int]]
+"""Scores with the numbers of their trials or checkpoints, worst first. The newer wins a tie."""
+
 
 @dataclass(slots=True, eq=False)
 class _Owner:
     """The checkpoints of one trial, which may have finished."""
 
     trial: int
-    checkpoints: dict[int, CheckpointInfo] = field(default_factory=dict)
+    checkpoints: OrderedDict[int, CheckpointInfo] = field(default_factory=OrderedDict)
+    ranked: _Ranking = field(default_factory=list)
     resume_from: int | None = None
     failed: bool = False
+    standing: tuple[float, int] = (-math.inf, 0)
+    """Its entry in each of `rankings`."""
+    rankings: list[_Ranking] = field(default_factory=list)
 
     def best_and_latest(self) -> set[int]:
         """The two that matter. Its other checkpoints are superseded."""
-        best = max(self.checkpoints.values(), key=_rank).number
+        _, best = self.ranked[-1]
         return {best} if self.resume_from is None else {best, self.resume_from}
 
 
@@ -39,6 +48,12 @@ class Checkpoints:
         self._grown: dict[int, None] = {}
         """The trials that have gained a checkpoint since the last decision."""
         self._scores: dict[int, float] = {}
+        # The owners that have each kind of checkpoint to give up, so that no decision scans all.
+        self._all: _Ranking = []
+        self._with_superseded: _Ranking = []
+        self._done: _Ranking = []
+        self._failed: _Ranking = []
+        self._past_their_best: _Ranking = []
         self._writing: dict[int, int] = {}
         self._total = 0
         self._largest = 0
@@ -47,18 +62,22 @@ class Checkpoints:
         if self._keep is not None or self._limit < math.inf:
             owner = self._owners.setdefault(event.trial, _Owner(event.trial))
             owner.checkpoints[event.checkpoint.number] = event.checkpoint
+            insort(owner.ranked, _rank(event.checkpoint))
             owner.resume_from = event.checkpoint.number
+            self.changed(event.trial)
             self._total += event.checkpoint.size
             self._largest = max(self._largest, event.checkpoint.size)
             self._grown[event.trial] = None
 
     def listed(self, event: CheckpointsListed) -> None:
         if old := self._owners.pop(event.trial, None):
+            _unrank(old)
             self._total -= sum(checkpoint.size for checkpoint in old.checkpoints.values())
         for checkpoint in event.checkpoints:
             self.added(Checkpointed(event.trial, checkpoint))
         if owner := self._owners.get(event.trial):
             owner.resume_from, owner.failed = event.resume_from, event.failed
+            self.changed(event.trial)
         # Nothing is deleted just for having been opened, before a new checkpoint needs the room.
         self._grown.pop(event.trial, None)
 
@@ -68,10 +87,28 @@ class Checkpoints:
 
     def scored(self, trial: int, score: float) -> None:
         self._scores[trial] = score
+        self.changed(trial)
 
     def finished(self, trial: int, failed: bool) -> None:
         if owner := self._owners.get(trial):
             owner.failed = failed
+            self.changed(trial)
+
+    def changed(self, trial: int) -> None:
+        """Rank a trial again. Call it when one that has checkpoints is submitted."""
+        if self._limit == math.inf or (owner := self._owners.get(trial)) is None:
+            return
+        _unrank(owner)
+        important, owner.rankings = owner.best_and_latest(), [self._all]
+        if len(owner.checkpoints) > len(important):
+            owner.rankings.append(self._with_superseded)
+        if trial not in self._unfinished:
+            owner.rankings.append(self._failed if owner.failed else self._done)
+        elif important != {owner.resume_from}:
+            owner.rankings.append(self._past_their_best)
+        owner.standing = self._scores.get(trial, -math.inf), trial
+        for ranking in owner.rankings:
+            insort(ranking, owner.standing)
 
     def requested(self, request: DiskRequested) -> None:
         self._writing.pop(request.trial, None)
@@ -117,9 +154,9 @@ class Checkpoints:
     def _trim(self, owner: _Owner, commands: list[Command]) -> None:
         """Keep the best `num_to_keep`. The resume point stays, however it scores."""
         if self._keep is not None:
-            for checkpoint in sorted(owner.checkpoints.values(), key=_rank)[: -self._keep]:
-                if checkpoint.number != owner.resume_from:
-                    self._drop(owner, checkpoint, commands)
+            for _, number in owner.ranked[: -self._keep]:
+                if number != owner.resume_from:
+                    self._drop(owner, owner.checkpoints[number], commands)
 
     def _allow_writes(self, commands: list[Command], keep_spare: bool) -> bool:
         before = len(self.waiting)
@@ -151,44 +188,43 @@ class Checkpoints:
 
     def _expendable(self) -> Iterator[tuple[_Owner, CheckpointInfo]]:
         """In the order in which they go, each time from the worst trial up."""
-        owners = sorted(self._owners.values(), key=self._standing)
-        important = {owner: owner.best_and_latest() for owner in owners}
-        best = self._best_finished()
-        # Superseded checkpoints.
-        for owner in owners:
+        for owner in self._owners_in(self._with_superseded):
+            important = owner.best_and_latest()
             yield from (
-                (owner, each) for n, each in owner.checkpoints.items() if n not in important[owner]
+                (owner, each) for n, each in owner.checkpoints.items() if n not in important
             )
-        # Those of finished trials. Failed trials come last, since a restore may take them up.
-        for owner in sorted(owners, key=lambda owner: owner.failed):
-            if owner.trial not in self._unfinished and owner is not best:
-                yield from ((owner, owner.checkpoints[n]) for n in important[owner])
-        # The best checkpoint of an unfinished trial, where that is not its resume point.
-        for owner in owners[:-1]:
-            if owner.trial in self._unfinished:
-                yield from (
-                    (owner, owner.checkpoints[n])
-                    for n in important[owner]
-                    if n != owner.resume_from
-                )
+        # Failed trials come last, since a restore may take them up.
+        best = self._best_finished()
+        for owner in self._owners_in(self._done, self._failed):
+            if owner is not best:
+                yield from ((owner, owner.checkpoints[n]) for n in owner.best_and_latest())
+        for owner in self._owners_in(self._past_their_best):
+            if owner.standing != self._all[-1]:
+                yield owner, owner.checkpoints[owner.ranked[-1][1]]
+
+    def _owners_in(self, *rankings: _Ranking) -> Iterator[_Owner]:
+        return (self._owners[trial] for ranking in rankings for _, trial in ranking)
 
     def _drop(self, owner: _Owner, checkpoint: CheckpointInfo, commands: list[Command]) -> None:
         del owner.checkpoints[checkpoint.number]
+        del owner.ranked[bisect_left(owner.ranked, _rank(checkpoint))]
         self._total -= checkpoint.size
         if owner.resume_from == checkpoint.number:
             owner.resume_from = max(owner.checkpoints, default=None)
         if not owner.checkpoints:
-            del self._owners[owner.trial]
+            _unrank(self._owners.pop(owner.trial))
+        self.changed(owner.trial)
         commands.append(DropCheckpoint(owner.trial, checkpoint.number))
 
     def _best_finished(self) -> _Owner | None:
-        finished = [owner for trial, owner in self._owners.items() if trial not in self._unfinished]
-        return max(finished, key=self._standing, default=None)
-
-    def _standing(self, owner: _Owner) -> tuple[float, int]:
-        return self._scores.get(owner.trial, -math.inf), owner.trial
+        best = max(self._done[-1:] + self._failed[-1:], default=None)
+        return self._owners[best[1]] if best else None
 
 
 def _rank(checkpoint: CheckpointInfo) -> tuple[float, int]:
-    """The newer wins a tie."""
     return checkpoint.score, checkpoint.number
+
+
+def _unrank(owner: _Owner) -> None:
+    for ranking in owner.rankings:
+        del ranking[bisect_left(ranking, owner.standing)]

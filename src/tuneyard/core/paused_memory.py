@@ -35,6 +35,8 @@ class PausedMemory:
         self._budgets = Counter({_ALL_NODES: size or 0})
         self._used: Counter[str] = Counter()
         self._charges: dict[TrialRecord, _Charge] = {}
+        self._holding: dict[TrialRecord, _Charge] = {}
+        """Those that may keep something booked while they are parked, as few do."""
 
     def __len__(self) -> int:
         return len(self._charges)
@@ -61,22 +63,23 @@ class PausedMemory:
         self.refund(trial)
         charge = self._charges[trial] = _Charge(process, self._budget_of(process), size)
         self._used[charge.budget] += size
+        others = process.owned or process.bundles or process.reserved
+        if others or process.booked.amounts.keys() - {CPU}:
+            self._holding[trial] = charge
 
     def refund(self, trial: TrialRecord) -> None:
         if charge := self._charges.pop(trial, None):
             self._used[charge.budget] -= charge.size
+            self._holding.pop(trial, None)
 
     def resting(self) -> list[Holder]:
         """Those that are parked and stay so, the latest first: it is due to resume last."""
-        return [
-            (trial, charge.process)
-            for trial, charge in reversed(self._charges.items())
-            if isinstance(trial.state, Parked) and not trial.will_exit
-        ]
+        return _resting(self._charges)
 
     def reclaimable(self) -> list[Holder]:
         """Those that hold something in the ledger, and could give it up without losing work."""
-        return [(t, p) for t, p in self.resting() if t.can_be_stored and p.holdings()]
+        resting = _resting(self._holding)
+        return [(t, p) for t, p in resting if t.can_be_stored and p.holdings()]
 
     def is_quiet(self) -> bool:
         return len(self.resting()) == len(self._charges)
@@ -112,6 +115,14 @@ class PausedMemory:
 
     def _budget_of(self, process: Process) -> str:
         return process.assigned.node if self._per_node else _ALL_NODES
+
+
+def _resting(charges: dict[TrialRecord, _Charge]) -> list[Holder]:
+    return [
+        (trial, charge.process)
+        for trial, charge in reversed(charges.items())
+        if isinstance(trial.state, Parked) and not trial.will_exit
+    ]
 
 
 def kept_while_parked(share: Share, footprint: Footprint) -> Share:

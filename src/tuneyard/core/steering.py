@@ -23,6 +23,7 @@ def submit(state: State, event: events.Submitted) -> None:
         event.end_reason,
         Stored() if event.paused_by and event.attempt else Queued(),
     )
+    state.checkpoints.changed(event.trial)
     state.queue_or_store(trial, Why.RESTORED if trial.attempt else None)
 
 

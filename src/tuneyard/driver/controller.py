@@ -1,8 +1,8 @@
 """The `tune_controller` that schedulers are given."""
 
-import operator
 import pickle
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tuneyard.common import pickling
@@ -21,7 +21,6 @@ from tuneyard.model.trial import StoredCheckpoint, Trial
 from tuneyard.ui.summary import show
 
 _PARAMS_LOGGED = 20
-_IS_PAUSED = operator.attrgetter("paused")
 
 
 class _Clone(NamedTuple):
@@ -56,6 +55,8 @@ class TrialController:
         self._checkpoints = checkpoints
         self._requests: deque[events.Event | _Clone] = deque()
         self._cloned_during: dict[int, int] = {}
+        self._paused: OrderedDict[int, Trial] = OrderedDict()
+        """Those that the scheduler has paused, and some that have ended or been resumed since."""
 
     # For schedulers. `Controller` in policies/scheduler.py says what each does.
 
@@ -64,6 +65,11 @@ class TrialController:
 
     def get_live_trials(self) -> list[Trial]:
         return list(self.live.values())
+
+    def paused_trials(self) -> Iterator[Trial]:
+        while self._paused and not next(iter(self._paused.values())).paused:
+            self._paused.popitem(last=False)
+        return (trial for trial in self._paused.values() if trial.paused)
 
     def capacity(self) -> dict[str, float]:
         with self._context.background.lock:
@@ -75,7 +81,8 @@ class TrialController:
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
         if not (trial.is_finished() or trial.ending or trial.paused):
-            trial.paused = True
+            trial.paused, self._paused[trial.number] = True, trial
+            self._paused.move_to_end(trial.number)
             self._request(trial, events.Paused(trial.number))
 
     def resume_trial(self, trial: Trial) -> None:
@@ -139,6 +146,11 @@ class TrialController:
 
     # For the rest of the driver.
 
+    def add_live(self, trial: Trial) -> None:
+        self.live[trial.number] = trial
+        if trial.paused:
+            self._paused[trial.number] = trial
+
     def end_trial(self, trial: Trial, reason: EndReason) -> None:
         if not (trial.is_finished() or trial.ending):
             trial.ending, trial.paused = reason, False
@@ -146,7 +158,7 @@ class TrialController:
 
     def has_paused(self) -> bool:
         """Whether the scheduler has paused any trial."""
-        return any(map(_IS_PAUSED, self.live.values()))
+        return bool(self._paused) and any(self.paused_trials())
 
     def has_requests(self) -> bool:
         return bool(self._requests or self._experiment.trial_changes)

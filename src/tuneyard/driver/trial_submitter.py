@@ -137,7 +137,7 @@ class TrialSubmitter:
         self._summary.update(trial)
         if trial.checkpoints:
             self._checkpoints.list_all(trial)
-        self._controller.live[trial.number] = trial
+        self._controller.add_live(trial)
         request = self._resources.add(trial)
         paused_by = PausedBy.SCHEDULER if trial.paused else PausedBy.NOBODY
         self._context.tell(

@@ -1,19 +1,14 @@
 """The median stopping rule (Golovin et al., 2017)."""
 
 import math
-import statistics
-from bisect import bisect_right
-from collections import defaultdict
 from typing import Any
 
 from tuneyard.common.errors import check_count, check_number
 from tuneyard.common.nested import Metrics
 from tuneyard.common.state import Table
 from tuneyard.model.trial import Trial
+from tuneyard.policies.running_means import Point, RunningMeans, next_point
 from tuneyard.policies.scheduler import Controller, RankingScheduler
-
-_Point = tuple[float, float, float]
-"""A time, the mean merit from the grace period up to then, and the best merit."""
 
 
 class MedianStoppingRule(RankingScheduler):
@@ -25,7 +20,7 @@ class MedianStoppingRule(RankingScheduler):
     """
 
     _saved = ("_points", "_early_best", "_gave_way", "_demoted")
-    _unsaved = frozenset({"_curves"})
+    _unsaved = frozenset({"_means"})
 
     def __init__(
         self,
@@ -45,8 +40,8 @@ class MedianStoppingRule(RankingScheduler):
         self._min_samples = max(1, min_samples_required)
         self._min_time_slice = min_time_slice
         self._hard_stop = hard_stop
-        self._points: Table[tuple[str, int], _Point] = Table()
-        self._curves: defaultdict[str, list[_Point]] = defaultdict(list)
+        self._points: Table[tuple[str, int], Point] = Table()
+        self._means = RunningMeans()
         self._early_best: Table[str, float] = Table()
         self._gave_way: Table[str, float] = Table()
         self._demoted: Table[str, None] = Table()
@@ -56,48 +51,45 @@ class MedianStoppingRule(RankingScheduler):
         if point is None or trial.trial_id in self._demoted:
             return self.CONTINUE
         time, _, best = point
-        means = [
-            curve[reached - 1][1]
-            for other, curve in self._curves.items()
-            if other != trial.trial_id
-            and curve[-1][0] >= time
-            and (reached := bisect_right(curve, time, key=lambda point: point[0]))
-        ]
-        if len(means) < self._min_samples:
+        if (median := self._means.median_of_others(trial.trial_id, self._min_samples)) is None:
             return self._give_way(tune_controller, trial, time)
-        if best >= statistics.median(means) and best > -math.inf:
+        if best >= median and best > -math.inf:
             return self.CONTINUE
         if self._hard_stop:
             return self.STOP
         self._demoted[trial.trial_id] = None
+        self._gave_way.pop(trial.trial_id, None)
         return self.PAUSE
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         self._record(trial, result)
+        self._gave_way.pop(trial.trial_id, None)
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         no_new_trials = tune_controller.spent or tune_controller.stalled
-        for trial in tune_controller.get_live_trials():
+        for trial in tune_controller.paused_trials() if no_new_trials or self._gave_way else ():
             if trial.is_resumable() and (no_new_trials or trial.trial_id not in self._demoted):
                 return trial
         return None
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
-        self._curves = defaultdict(list)
-        for (trial_id, _), point in self._points.items():
-            self._curves[trial_id].append(point)
+        self._build_index()
 
     def _arguments(self) -> dict[str, Any]:
         return {"min_samples_required": self._min_samples}
 
     def _forget_trial(self, trial_id: str) -> None:
-        for index in range(len(self._curves.pop(trial_id, ()))):
+        for index in range(len(self._means.curves[trial_id])):
             del self._points[trial_id, index]
         for table in (self._early_best, self._gave_way, self._demoted):
             table.pop(trial_id, None)
+        self._build_index()
 
-    def _record(self, trial: Trial, result: Metrics) -> _Point | None:
+    def _build_index(self) -> None:
+        self._means = RunningMeans((key[0], point) for key, point in self._points.items())
+
+    def _record(self, trial: Trial, result: Metrics) -> Point | None:
         time, merit = self._time(result), self._merit(result)
         if time is None or merit is None:
             return None
@@ -105,13 +97,12 @@ class MedianStoppingRule(RankingScheduler):
         if time < self._grace_period:
             self._early_best[trial.trial_id] = max(merit, early_best)
             return None
-        curve = self._curves[trial.trial_id]
-        last, mean, best = curve[-1] if curve else (-math.inf, 0.0, early_best)
-        if time <= last:
+        curve = self._means.curves[trial.trial_id]
+        if curve and time <= curve[-1][0]:
             return None
-        point = time, (mean * len(curve) + merit) / (len(curve) + 1), max(best, merit)
+        point = next_point(curve, time, merit, early_best)
         self._points[trial.trial_id, len(curve)] = point
-        curve.append(point)
+        self._means.add(trial.trial_id, point)
         return point
 
     def _give_way(self, controller: Controller, trial: Trial, time: float) -> str:

@@ -2,17 +2,18 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.common.alias import Alias
 from tuneyard.common.errors import check_number
 from tuneyard.common.nested import DEFAULT_METRIC, Config, KeyPath, Metrics, flatten
+from tuneyard.common.state import Table
 from tuneyard.model.trial import Trial
 from tuneyard.policies.mutation import Mutations
 from tuneyard.policies.pbt_policy import log_cloning
-from tuneyard.policies.scheduler import Controller, RankingScheduler
+from tuneyard.policies.scheduler import Controller, RankingScheduler, TrialScheduler
 
 
 @dataclass
@@ -89,7 +90,7 @@ class PopulationBasedTraining(RankingScheduler):
         self._quantile_fraction = quantile_fraction
         self._log_config, self._require_attrs, self._synch = log_config, require_attrs, synch
         self._seed = random.getrandbits(64)
-        self._members: dict[Trial, _Member] = {}
+        self._members: Table[Trial, _Member] = Table()
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         if spec.get("num_samples") == -1:
@@ -111,6 +112,7 @@ class PopulationBasedTraining(RankingScheduler):
         member, time, merit = self._members[trial], self._time(result), self._merit(result)
         if time is None or merit is None or member.barrier_step is not None:
             return self.CONTINUE
+        self._members.touch(trial)
         due = max(self._burn_in_period, member.since + self._interval)
         stride, member.time = time - member.time, time
         if time < due:
@@ -145,13 +147,20 @@ class PopulationBasedTraining(RankingScheduler):
             # Resumed trials go before new ones, so the population would never be complete.
             return None
         if not self._synch:
-            return next((t for t in self._members if t.is_resumable()), None)
-        if all(_is_at_barrier(*entry) for entry in self._members.items()):
-            self._replace_worst(tune_controller, list(self._members))
+            return TrialScheduler.choose_trial_to_run(self, tune_controller)
+        # The last in the population is mostly the last to arrive.
+        if all(_is_at_barrier(*entry) for entry in reversed(self._members.items())):
+            self._replace_worst(tune_controller, self._members)
             for trial, member in self._members.items():
                 member.barrier_step = None
+                self._members.touch(trial)
                 tune_controller.resume_trial(trial)
         return None
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        if not isinstance(self._members, Table):  # Release 0.1.0 stored a dict.
+            self._members = Table(rows=self._members)
 
     def last_scores(self, trials: list[Trial]) -> list[float]:
         """Of the unfinished trials that have one. Higher is better, whatever the mode."""
@@ -202,15 +211,16 @@ class PopulationBasedTraining(RankingScheduler):
         if self._log_config:
             log_cloning(trial, donor, config)
 
-    def _replace_worst(self, controller: Controller, due: list[Trial]) -> bool:
+    def _replace_worst(self, controller: Controller, due: Container[Trial]) -> bool:
         """Make each `due` trial that is among the worst a clone of a good one. Say if any was."""
         worst, best = self._quantiles()
+        if not (worst := [trial for trial in worst if trial in due]):
+            return False
         donors = [trial for trial in best if trial.has_checkpoint()] or best
         before = self._num_perturbations
         for trial in worst:
-            if trial in due:
-                self._explorer = self._rng(trial)
-                self._exploit(controller, trial, self._explorer.choice(donors))
+            self._explorer = self._rng(trial)
+            self._exploit(controller, trial, self._explorer.choice(donors))
         return self._num_perturbations != before
 
     def _rng(self, trial: Trial) -> random.Random:

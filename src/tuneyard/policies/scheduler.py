@@ -1,5 +1,6 @@
 """The interface of a scheduler."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Protocol
 
 from tuneyard.common.errors import check_mode
@@ -23,6 +24,9 @@ class Controller(Protocol):
 
     def get_live_trials(self) -> list[Trial]:
         """The trials that have not finished."""
+
+    def paused_trials(self) -> Iterator[Trial]:
+        """Those that the scheduler has paused, the earliest first. Pause no other meanwhile."""
 
     def capacity(self) -> dict[str, float]:
         """The total of each resource, as in `{"CPU": 8.0, "GPU": 2.0}`."""
@@ -97,8 +101,7 @@ class TrialScheduler(Stateful):
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         """A paused trial to resume. The driver calls this again until it returns None."""
-        live = tune_controller.get_live_trials()
-        return next((trial for trial in live if trial.is_resumable()), None)
+        return next(filter(Trial.is_resumable, tune_controller.paused_trials()), None)
 
     def debug_string(self) -> str:
         return type(self).__name__

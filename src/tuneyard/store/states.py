@@ -40,7 +40,8 @@ class StateKeeper:
         for table in self._tables_met:
             for key in table.changed if table.name in self._tables else table:
                 row = values.encode((key, table[key]), self) if key in table else None
-                self._journal.put_state(table.name, repr(key), row)
+                name_of_row = repr(key.number if type(key) is Trial else key)
+                self._journal.put_state(table.name, name_of_row, row)
             table.changed.clear()
             self._tables[table.name] = table
         if self._written.get(name) != state:
