@@ -149,7 +149,7 @@ def test_a_function_cannot_be_told_when_to_checkpoint(sweep):
 @pytest.mark.slow
 def test_an_option_without_effect_is_ignored_with_one_warning(sweep):
     with pytest.warns(UserWarning, match="ignores reuse_actors") as caught:
-        sweep(lambda config: 0, reuse_actors=True, num_samples=3)
+        sweep(tune.command(["true"]), reuse_actors=True, num_samples=3)
     assert len(caught) == 1
 
 

@@ -1,6 +1,5 @@
 """The agent: it runs attempts on one machine, and relays messages between them and the driver."""
 
-import functools
 import math
 import signal
 import socket
@@ -17,6 +16,7 @@ from tuneyard.agent.gpu import unsupported
 from tuneyard.agent.gpu.nvml import is_mig
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.gpu.watcher import CardWatcher, label
+from tuneyard.agent.idle import IdleProcesses
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.start_queue import StartQueue
@@ -38,6 +38,7 @@ from tuneyard.trial.messages import (
     Exit,
     ForDriver,
     Imported,
+    Importing,
     Outage,
     Prompt,
     Report,
@@ -57,7 +58,7 @@ STUCK_AFTER = 10.0
 
 _CHECK_INTERVAL = 0.1
 _SAMPLE_INTERVAL = 2.0
-_SUSPENDER_POLL_INTERVAL = 0.01
+_BUSY_INTERVAL = 0.01
 _SIGTERM_DELAY = 0.5
 """Seconds by which an exit through SIGTERM is reported late.
 
@@ -81,7 +82,8 @@ class Agent:
         self._program = program
         self._machine = machine
         self._selector = ChannelSelector()
-        self._start_queue = StartQueue(self._start)
+        self._idle = IdleProcesses(self._selector)
+        self._start_queue = StartQueue(self._start, self._idle.blocks)
         self._templates = Templates(
             program, preload, self._selector, self._on_forked, self._on_exited
         )
@@ -89,6 +91,8 @@ class Agent:
         self._monitor = Monitor(machine, self._cards, program.books_memory)
         self._suspender = Suspender(program.path)
         self._attempts: dict[AttemptId, Attempt] = {}
+        self._by_process: dict[AttemptId, Attempt] = {}
+        """Each process's latest attempt, which may have ended, by its `process_id`."""
         self._outbox: list[FromAgent] = []
         self._delayed: deque[tuple[float, FromAgent]] = deque()
         self._external_memory = Share(machine.name)
@@ -116,6 +120,7 @@ class Agent:
                     self._measure(attempt)
                 case messages.Examine(action="freeze"):
                     attempt.frozen = True
+                    self._templates.stop_following(attempt.process_id)
                     self._signal_if_frozen(attempt, signal.SIGSTOP)
                     self._measure(attempt)
                 case messages.Thaw():
@@ -133,8 +138,11 @@ class Agent:
         self._selector.add(channel, channel.receive)
 
     def poll(self, timeout: float) -> list[FromAgent]:
-        longest = _SUSPENDER_POLL_INTERVAL if self._suspender.busy else _CHECK_INTERVAL
+        is_following = self._templates.are_following
+        longest = _BUSY_INTERVAL if self._suspender.busy or is_following else _CHECK_INTERVAL
         self._selector.wait(0 if self._outbox else min(timeout, longest))
+        if is_following:
+            self._templates.stop_following()
         self._suspender.poll()
         self._start_queue.start_what_fits()
         if (now := time.monotonic()) >= self._next_check:
@@ -144,12 +152,17 @@ class Agent:
         return outbox
 
     def close(self) -> None:
-        """Kill whatever still runs, and wait until it has exited."""
-        self._templates.close()
-        self._suspender.close()
-        self._cards.close()
-        self._selector.close()
-        self._start_queue.close()
+        """Let idle processes clean up. Kill whatever still runs, and wait until it has exited."""
+        try:
+            while self._idle and not self._attempts:
+                self._idle.dismiss_overdue(math.inf)
+                self.poll(_CHECK_INTERVAL)
+        finally:
+            self._templates.close()
+            self._suspender.close()
+            self._cards.close()
+            self._selector.close()
+            self._start_queue.close()
 
     # Starting and ending attempts
 
@@ -169,22 +182,27 @@ class Agent:
             oom_kills() if assignment.measured else 0,
             launch.visible_gpus or list(launch.share.gpus),
             assignment.role,
+            (launch.trial, launch.attempt),
             assignment.process_name,
             next_sample=time.monotonic() + _SAMPLE_INTERVAL / 4,
         )
         if self._program.echo:
             attempt.followers = list(map(logs.LogFollower, attempt.logs))
-        self._attempts[attempt.id] = attempt
+        if last := self._idle and self._idle.take(attempt):
+            attempt.process_id, attempt.channel = last.process_id, last.channel
+            attempt.mask, attempt.tracker.pid = last.mask, last.tracker.pid
+        self._attempts[attempt.id] = self._by_process[attempt.process_id] = attempt
         uuids = [self._machine.cards.get(card) for card in attempt.visible_gpus]
         if len(uuids) > 1 and any(map(is_mig, uuids)):
             self._outbox.append(messages.AgentWarning(_SEVERAL_MIG_INSTANCES))
         share, machine = self._with_caps(attempt, assignment.share), self._machine
         self._send(attempt, replace(assignment, share=share, node=machine.name, host=machine.host))
-        self._start_queue.add(attempt)
+        if attempt.channel is None:
+            self._start_queue.add(attempt)
 
     def _start(self, attempt: Attempt, ours: socket.socket, theirs: socket.socket) -> None:
         attempt.channel = Channel(ours, from_trial)
-        self._selector.add(attempt.channel, functools.partial(self._receive, attempt))
+        self._selector.add(attempt.channel, lambda: self._receive(self._by_process[attempt.id]))
         self._selector.send(attempt.channel, *attempt.unsent)
         attempt.unsent.clear()
         inherited = self._templates.environment
@@ -196,25 +214,32 @@ class Agent:
             theirs,
         )
 
-    def _on_forked(self, attempt_id: AttemptId, pid: int) -> None:
-        self._attempts[attempt_id].tracker.pid = pid
-        self._signal_if_frozen(self._attempts[attempt_id], signal.SIGSTOP)
+    def _on_forked(self, process_id: AttemptId, pid: int) -> None:
+        self._by_process[process_id].tracker.pid = pid
+        self._signal_if_frozen(self._by_process[process_id], signal.SIGSTOP)
 
     def _kill_after(self, attempt: Attempt, grace: float) -> None:
         if attempt.channel is None:  # It has no process yet, so it needs no time.
             self._start_queue.remove(attempt)
-            self._on_exited(attempt.id, -signal.SIGKILL)
+            self._on_exited(attempt.process_id, -signal.SIGKILL)
         else:
             attempt.deadline = min(attempt.deadline, time.monotonic() + grace)
             self._next_check = min(self._next_check, attempt.deadline)
 
-    def _on_exited(self, attempt_id: AttemptId, code: int | None) -> None:
-        if (attempt := self._attempts.pop(attempt_id, None)) is None:
+    def _on_exited(self, process_id: AttemptId, code: int | None) -> None:
+        if (attempt := self._by_process.pop(process_id, None)) is None:
             return  # It was given up.
         attempt.tracker.pid, attempt.frozen = None, False
         if attempt.channel:
             self._receive(attempt)  # Its last messages may still be in the socket.
             self._selector.remove(attempt.channel)
+        if attempt.id in self._attempts:
+            self._conclude(attempt, code)
+        else:
+            self._idle.exited(attempt)
+
+    def _conclude(self, attempt: Attempt, code: int | None) -> None:
+        del self._attempts[attempt.id]
         self._outbox += attempt.new_output(is_last=True)
         if attempt.tracker.share.gpus and attempt.has_failed(code):
             self._check_cards(failed=attempt)
@@ -251,13 +276,15 @@ class Agent:
         if (channel := attempt.channel) is None:
             return
         attempt.unprocessed += channel.receive()
-        while attempt.unprocessed and not attempt.frozen:
+        while attempt.unprocessed and not attempt.frozen and attempt.id in self._attempts:
             message = attempt.unprocessed.pop(0)
             if isinstance(message, Report | Ended) and message.usage:
                 self._monitor.record_usage(attempt.tracker, message.usage)
             match message:
                 case Imported():
                     self._templates.learn(message)
+                case Importing():
+                    self._templates.follow(attempt.process_id, message)
                 case Outage(cause):
                     self._outbox.append(messages.AgentWarning(outage_text(cause), OUTAGE_TOPIC))
                 case Prompt(text):
@@ -272,11 +299,17 @@ class Agent:
 
     def _on_ended(self, attempt: Attempt, ended: Ended) -> None:
         attempt.ended = ended
-        self._kill_after(attempt, EXIT_GRACE)
+        self._templates.stop_following(attempt.process_id)
         if ended.outcome is Outcome.RETURNED:
             self._outbox.append(messages.Returned(*attempt.id))
+        if ended.stays and not attempt.lost_because and time.monotonic() < attempt.deadline:
+            self._idle.add(attempt)
+            self._conclude(attempt, 0)
+        else:
+            self._kill_after(attempt, 0 if ended.stays else EXIT_GRACE)
 
     def _forward(self, attempt: Attempt, message: ForDriver) -> None:
+        self._templates.stop_following(attempt.process_id)
         if attempt.resizing:
             # Count the memory that it has not freed, before its old share is given away.
             attempt.resizing = False
@@ -365,6 +398,8 @@ class Agent:
         """End the attempts that a lost card affects. It is no fault of theirs, nor of `failed`."""
         new = self._cards.find_lost(after_failure=failed is not None)
         attempts = [*(self._attempts.values() if new else ()), *([failed] if failed else ())]
+        if new:  # Their masks may now mean other cards.
+            self._idle.dismiss_overdue(math.inf)
         for card, error in new.items():
             text = f"{label(card)} on {socket.gethostname()} is lost, and gets no more trials."
             self._outbox.append(messages.AgentWarning(f"{text} NVML says: {error}."))
@@ -383,7 +418,7 @@ class Agent:
         """A killed process may never leave a lost card's driver, but it runs no more code."""
         for attempt in list(self._attempts.values()) if self._cards.lost else ():
             if attempt.lost_because and now > attempt.deadline + STUCK_AFTER:
-                self._on_exited(attempt.id, -signal.SIGKILL)
+                self._on_exited(attempt.process_id, -signal.SIGKILL)
 
     # Periodic work
 
@@ -392,7 +427,10 @@ class Agent:
         while self._delayed and self._delayed[0][0] <= now:
             self._outbox.append(self._delayed.popleft()[1])
         self._templates.check_supervisors()
-        self._templates.kill({attempt.id for attempt in attempts if now >= attempt.deadline})
+        self._idle.dismiss_overdue(now)
+        self._templates.kill(
+            {key for key, each in self._by_process.items() if now >= each.deadline}
+        )
         self._give_up_stuck_attempts(now)
         if warning := self._start_queue.check(attempts):
             self._outbox.append(messages.AgentWarning(warning))
@@ -418,7 +456,7 @@ class Agent:
         self._update_external_memory()
 
     def _update_external_memory(self) -> None:
-        external = self._monitor.external(attempt.tracker for attempt in self._attempts.values())
+        external = self._monitor.external(each.tracker for each in self._by_process.values())
         if external != self._external_memory:
             self._external_memory = external
             self._outbox.append(messages.ExternalMemory(external))

@@ -20,7 +20,7 @@ from tuneyard.trial.messages import AsService, AsWorker, Ended, FromTrial, ToTri
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """One run of the process of a trial, a worker or a service."""
+    """One run of a trial, a worker or a service."""
 
     id: AttemptId
     folder: str
@@ -30,6 +30,8 @@ class Attempt:
     """The kernel's count of out-of-memory kills when the attempt was launched."""
     visible_gpus: list[str]
     role: AsWorker | AsService | None
+    process_id: AttemptId
+    """The attempt for which its process was forked. It is another if the process is reused."""
     name: str = ""
     """What the console calls it."""
     followers: list[LogFollower] = field(default_factory=list)
@@ -63,6 +65,13 @@ class Attempt:
     @property
     def is_trial(self) -> bool:
         return self.id[0] >= 0
+
+    def can_reuse(self) -> bool:
+        """Whether it can run in the process of an earlier trial with the same share."""
+        return self.is_trial and not self.tracker.measured
+
+    def shares_card_with(self, other: "Attempt") -> bool:
+        return not self.tracker.share.gpus.keys().isdisjoint(other.tracker.share.gpus)
 
     def new_output(self, is_last: bool = False) -> list[Printed]:
         read = (follower.read(is_last) for follower in self.followers)

@@ -23,8 +23,14 @@ Workers and services get more, because trials that have filled their part may be
 class StartQueue:
     """Gives each attempt its socket to the agent, as soon as the limit on open files allows."""
 
-    def __init__(self, start: Callable[[Attempt, socket.socket, socket.socket], None]) -> None:
+    def __init__(
+        self,
+        start: Callable[[Attempt, socket.socket, socket.socket], None],
+        is_blocked: Callable[[Attempt], bool],
+    ) -> None:
+        """`is_blocked` holds an attempt back for another reason, which soon passes."""
         self._start = start
+        self._is_blocked = is_blocked
         self._limit = open_files.OpenFileLimit()
         self._queued: list[Attempt] = []
         self._stalled_since = math.inf
@@ -39,7 +45,7 @@ class StartQueue:
         self._queued.remove(attempt)
 
     def start_what_fits(self) -> None:
-        while self._queued:
+        while self._is_due():
             fraction = _FOR_TRIALS if self._queued[0].is_trial else _FOR_WORKERS_AND_SERVICES
             if (pair := self._limit.socket_pair(fraction)) is None:
                 return
@@ -49,7 +55,7 @@ class StartQueue:
         """Warn, once, that the limit delays attempts. Raise if it would delay them for ever."""
         started = [attempt for attempt in attempts if attempt.channel] if self._queued else []
         # An attempt that is still being forked holds descriptors that it is about to free.
-        limited = bool(self._queued) and all(attempt.tracker.pid for attempt in started)
+        limited = self._is_due() and all(attempt.tracker.pid for attempt in started)
         stalled = limited and all(attempt.awaits_driver or attempt.frozen for attempt in started)
         now = time.monotonic()
         self._stalled_since = min(self._stalled_since, now) if stalled else math.inf
@@ -69,3 +75,6 @@ class StartQueue:
 
     def close(self) -> None:
         self._limit.restore()
+
+    def _is_due(self) -> bool:
+        return bool(self._queued) and not self._is_blocked(self._queued[0])

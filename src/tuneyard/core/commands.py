@@ -77,6 +77,8 @@ class Dismiss(Order, frozen=True):
     waiting: bool
     at_once: bool = False
     """Skip its own clean-up, which would block on a suspended GPU."""
+    may_stay: bool = False
+    """Nobody waits for its memory, so the process may go on to run another trial."""
 
 
 class Kill(Order, frozen=True):

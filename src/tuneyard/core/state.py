@@ -191,7 +191,9 @@ class State:
         """Tell a process to exit, whether or not that loses work."""
         state = trial.state
         waiting = isinstance(state, Halted | Parked) and state.halt is not Halt.FREEZE
-        order = Dismiss(trial.number, trial.attempt, waiting, at_once=trial.is_suspended)
+        is_recalled = trial.process and trial.process.recall
+        may_stay = trial in self.running and not (is_recalled or self.draining)
+        order = Dismiss(trial.number, trial.attempt, waiting, trial.is_suspended, may_stay)
         self.move(trial, Exiting(trial.phase, reason, loses_work=not trial.is_saved), reason)
         self.commands.append(order)
 

@@ -156,6 +156,8 @@ def _program(plan: Plan, storage: Storage, core: Core) -> Iterator[Program]:
             payload=str(payload),
             libraries=[*libraries_behind(modules, plan.own_package), *plan.libraries],
             own_package=plan.own_package,
+            follows_imports=plan.trial_count != 1 and not plan.runs_commands,
+            reuses_processes=plan.reuses_processes,
             start_in_trial_folder=plan.start_in_trial_folder,
             logs=plan.logs,
             checkpoint_frequency=plan.checkpoint_frequency,

@@ -86,6 +86,7 @@ class Plan(Search):
     libraries: Sequence[str] = ()
     """Those that it will import, beyond the ones that its pickle refers to."""
     runs_commands: bool = False
+    reuses_processes: bool = False
     command_line: Callable[[Trial], str] | None = None
     can_continue: bool = False
     """`tuneyard continue` can go on with it."""

@@ -53,9 +53,8 @@ def message_for(order: commands.Order, trial: Trial) -> agent.ToAgent:
         case commands.Kill() | commands.Dismiss(at_once=True):
             return agent.ToProcess(*to, process.Exit(), 0)
         case commands.Dismiss():
-            return agent.ToProcess(
-                *to, process.Exit(), UNWIND_GRACE if order.waiting else BUSY_GRACE
-            )
+            grace = UNWIND_GRACE if order.waiting else BUSY_GRACE
+            return agent.ToProcess(*to, process.Exit(order.may_stay), grace)
         case commands.Save():
             return agent.ToProcess(*to, process.SaveNow())
         case commands.AllowWrite():

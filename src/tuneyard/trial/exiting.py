@@ -7,6 +7,7 @@ import io
 import sys
 import threading
 from types import ModuleType
+from typing import Any
 
 from tuneyard.system import processes
 
@@ -24,11 +25,15 @@ def run_exit_handlers(main: ModuleType | None = None) -> None:
         gc.collect()
     # The template froze its objects, so these are only the trial's own.
     files = [found for found in gc.get_objects() if _FILE in type(found).__mro__]
-    for file in [*files, sys.stdout, sys.stderr]:
-        with contextlib.suppress(Exception):
-            file.flush()
+    flush_output(*files)
     # Close plain files last, because a compressed file writes its trailer into one on close.
     for file in sorted(files, key=lambda file: type(file).__module__ == "_io"):
         with contextlib.suppress(Exception):
             file.close()
+
+
+def flush_output(*others: Any) -> None:
+    for file in [*others, sys.stdout, sys.stderr]:
+        with contextlib.suppress(Exception):
+            file.flush()
     processes.flush_c_streams()

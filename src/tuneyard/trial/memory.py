@@ -1,6 +1,7 @@
 """Memory from inside a trial: measuring peaks, capping PyTorch, and recognising out-of-memory."""
 
 import contextlib
+import gc
 import re
 import sys
 from collections.abc import Mapping
@@ -24,6 +25,13 @@ def usage(device: int) -> Usage:
     if (cuda := _running_cuda()) is None:
         return Usage(peak)
     return Usage(peak, cuda.max_memory_reserved(device), cuda.memory_reserved(device))
+
+
+def release_gpu_cache() -> None:
+    """Between two trials of one process. A model is often part of a reference cycle."""
+    gc.collect()
+    if cuda := _running_cuda():
+        cuda.empty_cache()
 
 
 def ran_out_of(error: BaseException) -> str | None:

@@ -92,6 +92,9 @@ class SaveNow(Message, frozen=True):
 class Exit(Message, frozen=True):
     """Tells the process to unwind its code and exit."""
 
+    may_stay: bool = False
+    """With `reuse_actors`, it may wait for another trial instead."""
+
 
 class CheckpointWanted(Message, frozen=True):
     """Makes `should_checkpoint()` true, because the trial's resources are needed elsewhere."""
@@ -155,6 +158,12 @@ class Imported(Message, frozen=True):
     modules: list[str]
     unsafe: list[str]
     """Packages not to preload, because the trial changed its environment before importing them."""
+
+
+class Importing(Message, frozen=True):
+    """A template's first trial has begun to import a library or, with None, is importing none."""
+
+    module: str | None
 
 
 class DiskRequest(Message, frozen=True):
@@ -278,7 +287,7 @@ class WorkerMessage(Message, frozen=True):
 
 
 class Ended(Message, frozen=True):
-    """The user's code has ended, and the process is about to exit."""
+    """The user's code has ended."""
 
     outcome: Outcome
     failure: Failure | None = None
@@ -286,6 +295,8 @@ class Ended(Message, frozen=True):
     ran_out_of: str | None = None
     terminated: bool = False
     """It was sent SIGTERM, which a handler of the user's caught."""
+    stays: bool = False
+    """It waits for another `Assignment`, and exits when its socket is closed."""
 
 
 ToTrial = (
@@ -311,7 +322,7 @@ ForDriver = (
     | ServiceReady
     | WorkerMessage
 )
-FromTrial = ForDriver | Imported | Outage | Prompt | Ended
+FromTrial = ForDriver | Imported | Importing | Outage | Prompt | Ended
 
 to_trial: "msgpack.Decoder[ToTrial]" = msgpack.Decoder(ToTrial, ext_hook=big_ints.ext_hook)
 from_trial: "msgpack.Decoder[FromTrial]" = msgpack.Decoder(FromTrial, ext_hook=big_ints.ext_hook)

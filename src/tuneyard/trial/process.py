@@ -10,29 +10,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.transport.channel import Channel
-from tuneyard.trial import exiting, messages, runner
+from tuneyard.trial import exiting, memory, messages, runner
 from tuneyard.trial.libraries import ImportWatch
+from tuneyard.trial.messages import Ended
 from tuneyard.trial.program import Program, log_paths
 from tuneyard.trial.session import Dismissed, Session, ignore_sigterm
 
 
-def main(connection: socket.socket, program: Program, imports: ImportWatch) -> NoReturn:
+def main(
+    connection: socket.socket, program: Program, imports: ImportWatch, is_followed: bool
+) -> NoReturn:
+    """With `is_followed`, the template hears of each import as it begins."""
     status = 1
     try:
-        channel = Channel(connection, messages.to_trial)
-        session, main = _start_session(channel, program, imports)
-        if program.bucket:
-            _fetch_logs(session)
-        _reset_process(program, session.assignment)
-        imports.start()
-        Session.current = session
-        ended = runner.run(session, main)
-        # A child that the trainable forked also gets here, if it returns instead of exiting.
-        if os.getpid() == session.pid:
-            session.send(ended)
+        channel, trials = Channel(connection, messages.to_trial), runner.Runner(program)
+        if not (received := _await_assignment(channel)):
+            os._exit(1)  # The agent has died, or has cancelled this attempt.
+        imports.start(channel.socket if is_followed else None)
+        while received:
+            ended = _run_attempt(
+                *_start_session(channel, program, imports, trials, *received), trials
+            )
+            received = _await_assignment(channel) if ended.stays else None
         status = int(ended.outcome is Outcome.RAISED)
+        trials.close()
         exiting.run_exit_handlers()
     except Dismissed:  # A worker was stopped while it waited for the others to start.
         status = 0
@@ -42,14 +47,29 @@ def main(connection: socket.socket, program: Program, imports: ImportWatch) -> N
         os._exit(status)
 
 
+def _await_assignment(
+    channel: Channel[messages.ToTrial],
+) -> tuple[messages.Assignment, list[messages.ToTrial]] | None:
+    """With the messages that have come after it. Any before it were for the last trial."""
+    while received := channel.receive(wait=True):
+        for index, message in enumerate(received):
+            if isinstance(message, messages.Assignment):
+                return message, received[index + 1 :]
+    return None
+
+
 def _start_session(
-    channel: Channel[messages.ToTrial], program: Program, imports: ImportWatch
+    channel: Channel[messages.ToTrial],
+    program: Program,
+    imports: ImportWatch,
+    trials: runner.Runner,
+    assignment: messages.Assignment,
+    early: list[messages.ToTrial],
 ) -> tuple[Session, Callable[[], None]]:
-    """Read the assignment, and return the session and the function to run in it."""
-    rest = channel.receive(wait=True)
-    if not (rest and isinstance(assignment := rest.pop(0), messages.Assignment)):
-        os._exit(1)  # The agent has died, or has cancelled this attempt.
-    start = channel, program, imports, assignment, rest
+    """Return the session, and the function to run in it."""
+    if Session.current:
+        Session.current.close()
+    start = channel, program, imports, assignment, early
     match assignment.role:
         case messages.AsWorker():
             from tuneyard.trial.worker import WorkerSession
@@ -60,14 +80,27 @@ def _start_session(
 
             return (service := ServiceSession(*start)), service.serve
     session = Session(*start)
-    return session, functools.partial(_run_trial, session)
+    return session, functools.partial(trials.run, session)
 
 
-def _run_trial(session: Session) -> None:
-    try:
-        runner.run_trainable(session)
-    finally:  # After an error too, so that a retry goes on from it.
-        session.save_unreported()
+def _run_attempt(session: Session, main: Callable[[], None], trials: runner.Runner) -> Ended:
+    program = session.program
+    if program.bucket:
+        _fetch_logs(session)
+    _reset_process(program, session.assignment)
+    Session.current = session
+    ended = runner.run(session, main)
+    # A child that the trainable forked also gets here, if it returns instead of exiting.
+    if os.getpid() != session.pid:
+        return ended
+    is_reusable = program.reuses_processes and not ended.failure and session.may_stay()
+    if is_reusable and trials.can_run_another():
+        exiting.flush_output()
+        if session.share.gpus:
+            memory.release_gpu_cache()
+        ended = replace(ended, stays=True)
+    session.send(ended)
+    return ended
 
 
 def _fetch_logs(session: Session) -> None:

@@ -39,6 +39,9 @@ class Program(Struct, frozen=True, kw_only=True):
     """Installed modules that the trainable is known to need."""
     own_package: str = ""
     """The trainable's package, which is never preloaded, even if it is installed."""
+    follows_imports: bool = False
+    """More trials will come, so a template imports each library while its first trial does."""
+    reuses_processes: bool = False
     start_in_trial_folder: bool = False
     logs: tuple[str, str] = ("output.log", "output.log")
     checkpoint_frequency: int = 0

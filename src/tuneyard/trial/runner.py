@@ -7,10 +7,11 @@ import os
 import pickle
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tuneyard.common import pickling
 from tuneyard.common.errors import CommandError
@@ -19,13 +20,14 @@ from tuneyard.common.plain import plain
 from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import GPU
 from tuneyard.model.trial import Failure
+from tuneyard.system import processes
 from tuneyard.trial import own_ray
 from tuneyard.trial import trainable as classes
 from tuneyard.trial.memory import ran_out_of
 from tuneyard.trial.messages import Ended
-from tuneyard.trial.program import read_payload
+from tuneyard.trial.program import Program, read_payload
 from tuneyard.trial.progress import Counted
-from tuneyard.trial.session import Session
+from tuneyard.trial.session import Dismissed, Session
 
 _MAX_PICKLED_ERROR = 100_000
 _MAX_DETAILS = 100_000
@@ -52,15 +54,96 @@ def run(session: Session, main: Callable[[], None]) -> Ended:
     return Ended(outcome, failure, session.usage(), ran_out, session.was_terminated())
 
 
-def run_trainable(session: Session) -> None:
-    if len(session.share.bundles) > 1:
-        own_ray.size_to_share(session)
-    trainable = read_payload(session.program.payload)
-    config = pickle.loads(session.assignment.config)
-    if isinstance(trainable, type):
-        _run_class(session, trainable, config)
-    else:
-        _run_function(session, trainable, config)
+class Runner:
+    """Runs the trials of one process: one or, with `reuse_actors`, several in turn."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._function: Callable[[Config], Any] | None = None
+        self._instance: classes.Trainable | None = None
+
+    def run(self, session: Session) -> None:
+        if len(session.share.bundles) > 1:
+            own_ray.size_to_share(session)
+        try:
+            self._train(session)
+        finally:
+            was_dismissed = isinstance(sys.exception(), Dismissed)
+            if not (was_dismissed and self._can_reset() and session.may_stay()):
+                self.close()
+            session.save_unreported()  # After an error too, so that a retry goes on from it.
+
+    def can_run_another(self) -> bool:
+        """Not if the trial has left something running, other than for the instance that is kept."""
+        if self._instance is not None:
+            return True
+        ray = sys.modules.get("ray._private.worker")
+        main = threading.main_thread()
+        has_threads = any(not (each.daemon or each is main) for each in threading.enumerate())
+        return not (has_threads or processes.children() or (ray and ray.global_worker.connected))
+
+    def close(self) -> None:
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            instance.cleanup()
+
+    def _train(self, session: Session) -> None:
+        if self._instance is not None and self._reset(self._instance, session):
+            self._run_instance(self._instance, session)
+        self.close()
+        trainable, config = self._load(), pickle.loads(session.assignment.config)
+        if isinstance(trainable, type):
+            self._run_instance(trainable(config), session)
+        else:
+            _run_function(session, trainable, config)
+
+    def _load(self) -> Any:
+        """As in Ray Tune, a function keeps its globals, but not what it did to its parameters."""
+        if self._function is not None and not _has_arguments(self._function):
+            return self._function
+        loaded = read_payload(self._program.payload)
+        if not isinstance(loaded, type):
+            loaded = self._function = _with_new_arguments(self._function, loaded)
+        return loaded
+
+    def _can_reset(self) -> bool:
+        reset = getattr(type(self._instance), "reset_config", classes.Trainable.reset_config)
+        return self._program.reuses_processes and reset is not classes.Trainable.reset_config
+
+    def _reset(self, instance: classes.Trainable, session: Session) -> bool:
+        instance.config = pickle.loads(session.assignment.config)
+        instance._tune_progress, instance._tune_result = session.tracker, {}
+        return instance.reset_config(instance.config)
+
+    def _run_instance(self, instance: classes.Trainable, session: Session) -> NoReturn:
+        self._instance, kind = instance, type(instance)
+        instance._tune_progress = session.tracker
+        if checkpoint := session.checkpoint:
+            with checkpoint.as_directory() as folder:
+                classes.read_checkpoint(instance, Path(folder))
+            instance._tune_progress = session.tracker  # It may have restored its whole __dict__.
+        if classes.can_save(kind):
+            session.can_resume = classes.can_load(kind)
+            session.saver = functools.partial(classes.write_checkpoint, instance)
+        frequency = session.program.checkpoint_frequency
+        train = kind.train if _extends(kind.train) else classes.Trainable.train
+        while True:
+            result = Counted(train(instance))
+            result.pop("config", None)  # The driver has it.
+            due = bool(frequency) and instance.iteration % frequency == 0
+            saver = session.saver if due or result.get("should_checkpoint") else None
+            session.report(result, saver)
+
+
+def _has_arguments(function: Any) -> bool:
+    is_partial = type(function) is functools.partial
+    return is_partial and bool(function.args or function.keywords or _has_arguments(function.func))
+
+
+def _with_new_arguments(kept: Any, new: Any) -> Any:
+    if kept is None or not _has_arguments(kept):
+        return new if kept is None else kept
+    return functools.partial(_with_new_arguments(kept.func, new.func), *new.args, **new.keywords)
 
 
 def _run_function(session: Session, function: Callable[[Config], Any], config: Config) -> None:
@@ -84,29 +167,6 @@ def _run_function(session: Session, function: Callable[[Config], Any], config: C
                     session.report(_as_metrics(yielded))
     if returned is not None and not session.dismissed and os.getpid() == session.pid:
         session.report(_as_metrics(returned), last=not session.was_terminated())
-
-
-def _run_class(session: Session, kind: type[classes.Trainable], config: Config) -> None:
-    trainable = kind(config)
-    trainable._tune_progress = session.tracker
-    try:
-        if checkpoint := session.checkpoint:
-            with checkpoint.as_directory() as folder:
-                classes.read_checkpoint(trainable, Path(folder))
-            trainable._tune_progress = session.tracker  # It may have restored its whole __dict__.
-        if classes.can_save(kind):
-            session.can_resume = classes.can_load(kind)
-            session.saver = functools.partial(classes.write_checkpoint, trainable)
-        frequency = session.program.checkpoint_frequency
-        train = kind.train if _extends(kind.train) else classes.Trainable.train
-        while True:
-            result = Counted(train(trainable))
-            result.pop("config", None)  # The driver has it.
-            due = bool(frequency) and trainable.iteration % frequency == 0
-            saver = session.saver if due or result.get("should_checkpoint") else None
-            session.report(result, saver)
-    finally:
-        trainable.cleanup()
 
 
 def _extends(train: Callable[..., Any]) -> bool:

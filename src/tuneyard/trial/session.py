@@ -72,6 +72,7 @@ class Session:
         self.program = program
         self.pid = os.getpid()
         self.dismissed = False
+        self._may_stay = False
         self.can_resume = False
         self.saver: Writer | None = None
         """Set by a trainable that can checkpoint whenever it is asked."""
@@ -96,8 +97,8 @@ class Session:
         self._uses_old_cpus = False
         self._set_share(assignment.share)
         # Python writes the number of each handled signal to this pipe, even for a user's handler.
-        self._signals, writer = files.nonblocking_pipe()
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._signals, self._signal_writer = files.nonblocking_pipe()
+        signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
         self._terminated = False
         self.interrupted = False
         """Set by a trainable that has answered `should_checkpoint()` by ending its command."""
@@ -196,12 +197,24 @@ class Session:
             self.has_had_sigterm()
         return ready
 
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        os.close(self._signal_writer)
+        os.close(self._signals)
+        self._signals = -1
+
     def leave(self) -> None:
         """For a forked child that goes on as a program of its own."""
         Session.current = None
-        os.close(signal.set_wakeup_fd(-1))
-        os.close(self._signals)
+        self.close()
         self._channel.close()
+
+    def may_stay(self) -> bool:
+        """Whether the driver would have the process run another trial after this one."""
+        is_wanted = self._may_stay if self.dismissed else not self._checkpoint_wanted
+        # The peaks of an "auto" share would count what earlier trials have left.
+        is_plain = not (self.assignment.role or self.assignment.measured or self.share.bundles[1:])
+        return is_wanted and is_plain and not self.has_had_sigterm()
 
     def exit_if_asked(self) -> None:
         """Raise `Dismissed` if an order to exit has arrived."""
@@ -323,7 +336,7 @@ class Session:
                     self._set_share(message)
                     self._send_report(None, None)
                 case Exit():
-                    self.dismissed = True
+                    self.dismissed, self._may_stay = True, message.may_stay
                     raise Dismissed(0)
 
     def _set_share(self, share: SetShare) -> None:

@@ -79,10 +79,10 @@ class Trainable:
             self._tune_logger.on_result(result)
 
     def cleanup(self) -> None:
-        """Runs at the end of each attempt."""
+        """Runs at the end of each attempt or, if `reset_config` carries it over, of the last."""
 
     def reset_config(self, new_config: Config) -> bool:
-        """Never called, since no process runs two trials. Subclasses may still override it."""
+        """With `reuse_actors`: get ready for another trial and return True, in place of `setup`."""
         return False
 
     @classmethod

@@ -56,9 +56,8 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
     tuning, running = replace(settings.tune_config), replace(settings.run_config)
     failures = replace(running.failure_config or FailureConfig())
     checkpoints = replace(running.checkpoint_config or CheckpointConfig())
-    _warn_of_ignored(tuning)
     saves = _check_saving(trainable, checkpoints)
-    _refuse_reuse(tuning)
+    _refuse_used_policies(tuning)
     search = make_search(settings)
     metric, mode = search.metric, search.mode
     chdir = tuning.chdir_to_trial_dir and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
@@ -71,6 +70,7 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
         trainable_name=trainables.name_of(trainable),
         own_package=trainables.package_of(trainable),
         runs_commands=runs_commands,
+        reuses_processes=tuning.reuse_actors and _can_reuse_processes(trainable, runs_commands),
         own_resources=trainables.resources_of(trainable),
         callbacks=_callbacks(running, metric, mode),
         rules=Rules(
@@ -210,7 +210,7 @@ def _check_saving(trainable: Any, checkpoints: CheckpointConfig) -> bool:
     return saves
 
 
-def _refuse_reuse(tuning: TuneConfig) -> None:
+def _refuse_used_policies(tuning: TuneConfig) -> None:
     """A used searcher or scheduler has ranked results by one metric, so it can take no other."""
     objective = tuning.metric, tuning.mode
     for policy in (tuning.search_alg, tuning.scheduler):
@@ -222,10 +222,12 @@ def _refuse_reuse(tuning: TuneConfig) -> None:
             )
 
 
-def _warn_of_ignored(tuning: TuneConfig) -> None:
-    ignored = {
-        "reuse_actors": (tuning.reuse_actors, "every trial gets a new process, and quickly"),
-    }
-    for option, (value, reason) in ignored.items():
-        if value:
-            warnings.warn(f"tuneyard ignores {option}: {reason}.", stacklevel=_CALLER_OF_FIT)
+def _can_reuse_processes(trainable: Any, runs_commands: bool) -> bool:
+    can = not (runs_commands or trainables.starts_ray_actors(trainable))
+    if not can:
+        warnings.warn(
+            "tuneyard ignores reuse_actors for a command, and for a trainable that starts Ray "
+            "actors: each trial gets a new process.",
+            stacklevel=_CALLER_OF_FIT,
+        )
+    return can

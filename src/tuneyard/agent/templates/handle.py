@@ -1,5 +1,6 @@
 """An agent's handle on one template: starting it, and killing its processes from outside."""
 
+import math
 import os
 import signal
 import socket
@@ -34,6 +35,11 @@ class TemplateHandle:
         """The attempts that it has yet to fork, each with its end of the socket to the agent."""
         self.pids: dict[AttemptId, int] = {}
         """The attempts that it has forked."""
+        self.first: AttemptId | None = None
+        """The attempt whose imports it makes too, as they happen."""
+        self.followed: AttemptId | None = None
+        """The same, for as long as other attempts wait for those imports."""
+        self.follow_until = math.inf
         self._id = os.urandom(8).hex()
         ours, theirs = socket.socketpair()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

@@ -1,9 +1,11 @@
 """An agent's templates: which one forks an attempt, what they preload, and replacing them."""
 
 import functools
+import math
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Set
 
 from tuneyard.agent import logs
@@ -21,10 +23,12 @@ from tuneyard.agent.templates.messages import (
 from tuneyard.common.errors import TuneError
 from tuneyard.system import sockets
 from tuneyard.transport.selector import ChannelSelector
-from tuneyard.trial.messages import Imported
+from tuneyard.trial.messages import Imported, Importing
 from tuneyard.trial.program import Program
 
 _MAX_IDLE = 4
+_IMPORT_GAP = 0.05
+"""Seconds without an import, after which a template's first attempt is taken to be under way."""
 _MAX_UNSAFE_IMPORTS = 3
 """Each one costs a new template, so after this many the trials import their own libraries."""
 
@@ -65,6 +69,32 @@ class Templates:
         """Note what a trial has imported, to preload it for later trials."""
         self._libraries.update(dict.fromkeys(imported.modules))
         self._never_preload.update(imported.unsafe)
+
+    def follow(self, attempt: AttemptId, importing: Importing) -> None:
+        """Have the attempt's template import a library at the same time.
+
+        Forks wait meanwhile, or each would import it too. So the import's time is spent only once.
+        """
+        for template in self._templates:
+            if importing.module and attempt == template.first:
+                self._libraries.setdefault(importing.module)
+                self._send_preloads(template)
+            if attempt == template.followed:
+                gap = math.inf if importing.module else _IMPORT_GAP
+                template.follow_until = time.monotonic() + gap
+
+    def stop_following(self, attempt: AttemptId | None = None) -> None:
+        """For an attempt that is past its imports, and for any that has made none for a while."""
+        for template in self._templates:
+            followed = template.followed
+            if followed and (followed == attempt or time.monotonic() > template.follow_until):
+                template.followed = None
+                for waiting in [each for each in template.pending if each != followed]:
+                    self._send_fork(template, waiting)
+
+    @property
+    def are_following(self) -> bool:
+        return any(template.followed for template in self._templates)
 
     def fork(
         self,
@@ -107,15 +137,25 @@ class Templates:
         self, attempt: AttemptId, environment: dict[str, str], connection: socket.socket
     ) -> None:
         template = self._template_for(environment)
+        template.pending[attempt] = connection
+        if template.followed is None:
+            if self._preload and self._program.follows_imports and not template.first:
+                template.followed = template.first = attempt
+            self._send_fork(template, attempt)
+
+    def _send_fork(self, template: TemplateHandle, attempt: AttemptId) -> None:
         # Preloading waits until a trial needs it, so that no time is spent after the last trial.
+        self._send_preloads(template)
+        order = Fork(attempt, self._own_variables[attempt], template.followed == attempt)
+        fd = os.dup(template.pending[attempt].fileno())
+        self._selector.send(template.channel, order, fds=[fd])
+
+    def _send_preloads(self, template: TemplateHandle) -> None:
         if self._preload and template.preloaded_count < len(self._libraries):
             new = list(self._libraries)[template.preloaded_count :]
             modules = [name for name in new if name.partition(".")[0] not in self._never_preload]
             self._selector.send(template.channel, Preload(modules))
             template.preloaded_count = len(self._libraries)
-        template.pending[attempt] = connection
-        order = Fork(attempt, self._own_variables[attempt])
-        self._selector.send(template.channel, order, fds=[os.dup(connection.fileno())])
 
     def _kill(self, template: TemplateHandle, attempts: Set[AttemptId]) -> None:
         for attempt in template.pending.keys() & attempts:
@@ -152,6 +192,7 @@ class Templates:
                     template.pids[attempt] = pid
                     self._on_forked(attempt, pid)
                 case Declined(attempt, variables) if attempt in template.pending:
+                    self.stop_following(attempt)
                     environment = template.environment | variables
                     self._fork(attempt, environment, template.pending.pop(attempt))
                 case Reaped(attempt, code) if (
@@ -169,6 +210,7 @@ class Templates:
             template.stop()
 
     def _exited(self, template: TemplateHandle, attempt: AttemptId, code: int | None) -> None:
+        self.stop_following(attempt)
         del self._own_variables[attempt]
         template.pids.pop(attempt, None)
         if connection := template.pending.pop(attempt, None):

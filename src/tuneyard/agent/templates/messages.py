@@ -27,6 +27,8 @@ class Fork(Message, frozen=True):
     attempt: AttemptId
     variables: dict[str, str]
     """To be set in that process. If an import has read one, it is too late for that."""
+    is_followed: bool = False
+    """The template will import each library while this process does."""
 
 
 class Forked(Message, frozen=True):

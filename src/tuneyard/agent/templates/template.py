@@ -143,22 +143,22 @@ class Template:
             sys.stdout.flush()
             if (pid := os.fork()) == 0:
                 os.environ.update(order.variables)
-                self._become_attempt(attempt, connection)
+                self._become_attempt(order, connection)
         self._attempts[pid] = attempt
 
-    def _become_attempt(self, attempt: AttemptId, connection: socket.socket) -> NoReturn:
+    def _become_attempt(self, order: Fork, connection: socket.socket) -> NoReturn:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._signal_reader)
         os.close(self._signal_writer)
-        self._channel.send(Forked(attempt, os.getpid()))
+        self._channel.send(Forked(order.attempt, os.getpid()))
         self._channel.close()
         # In its own session, a trial that signals its whole process group hits no other trial.
         os.setsid()
         processes.adopt_orphans()
         processes.die_with_parent()
         self._generators.reseed()
-        process.main(connection, self._program, self._imports)
+        process.main(connection, self._program, self._imports, order.is_followed)
 
     def _reap(self) -> None:
         for pid, code in processes.reap().items():

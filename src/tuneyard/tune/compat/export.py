@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuneyard.trial.session import Session
+from tuneyard.trial.trainable import Trainable
 
 
 class ExportFormat:
@@ -45,4 +46,6 @@ def exporting(trainable: Any, formats: Sequence[str]) -> Any:
         finally:
             base.cleanup(self)
 
-    return type(base)(base.__name__, (base,), {"__module__": base.__module__, "cleanup": cleanup})
+    # An instance that was kept for the next trial would have no clean-up in which to export.
+    methods = {"cleanup": cleanup, "reset_config": Trainable.reset_config}
+    return type(base)(base.__name__, (base,), {"__module__": base.__module__, **methods})
