@@ -84,6 +84,26 @@ def test_pausing_repeats_no_step(program, folder, tmp_path, saves):
     assert repeated_steps(tmp_path / "log") == 0
 
 
+def test_a_process_is_reused_and_cleaned_up(program, folder, tmp_path):
+    program("""
+        class Model(tune.Trainable):
+            def step(self):
+                return {"done": True}
+
+            def reset_config(self, new_config):
+                return True
+
+            def cleanup(self):
+                note(HERE / "cleaned", os.getpid())
+
+        tuning = tune.TuneConfig(num_samples=6, max_concurrent_trials=1, reuse_actors=True)
+        tune.Tuner(Model, tune_config=tuning, run_config=config()).fit()
+    """).run()
+    pids = sorted({result.metrics["pid"] for result in stored(folder)})
+    assert sorted(int(pid) for (pid,) in notes(tmp_path / "cleaned")) == pids
+    assert len(pids) < 6
+
+
 def test_a_command_runs_where_it_was_launched_and_is_paused_without_loss(program, folder, tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, sys\n"

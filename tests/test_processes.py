@@ -23,6 +23,7 @@ from tuneyard import tune
 from tuneyard.agent import logs
 from tuneyard.agent.agent import Agent
 from tuneyard.agent.messages import ToProcess
+from tuneyard.agent.templates import manager
 from tuneyard.system.processes import is_running
 
 
@@ -147,6 +148,23 @@ def importers(sweep, before=lambda config: None):
 def test_the_template_learns_which_libraries_trials_import(sweep, library):
     library("probe", "import os; PID = os.getpid(); os.environ['SET_ON_IMPORT'] = '1'")
     assert importers(sweep)[0] == [True, False, False]
+
+
+def test_trials_that_start_together_wait_for_the_first_ones_imports(
+    sweep, library, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(manager, "_IMPORT_GAP", 60)
+    tuneyard.init(num_cpus=4)
+    log = tmp_path / "imports"
+    # It ends only once two processes are in it: the first trial, and the template.
+    at_once = f"note({str(log)!r}, 1); wait_until(lambda: len(notes(Path({str(log)!r}))) > 1)"
+    library("probe", f"from support import Path, note, notes, wait_until; {at_once}")
+
+    def train(config):
+        import probe  # noqa: F401
+
+    assert not sweep(train, num_samples=4).errors
+    assert len(notes(log)) == 2
 
 
 def test_preloading_can_be_turned_off(sweep, library):

@@ -85,7 +85,7 @@ class Agent:
         self._idle = IdleProcesses(self._selector)
         self._start_queue = StartQueue(self._start, self._idle.blocks)
         self._templates = Templates(
-            program, preload, self._selector, self._on_forked, self._on_exited
+            program, preload, self._selector, self._on_forked, self._on_lost, self._on_exited
         )
         self._cards = CardWatcher(machine.cards)
         self._monitor = Monitor(machine, self._cards, program.books_memory)
@@ -217,6 +217,10 @@ class Agent:
     def _on_forked(self, process_id: AttemptId, pid: int) -> None:
         self._by_process[process_id].tracker.pid = pid
         self._signal_if_frozen(self._by_process[process_id], signal.SIGSTOP)
+
+    def _on_lost(self, process_id: AttemptId, cause: str) -> None:
+        if (attempt := self._by_process.get(process_id)) and not attempt.ended:
+            attempt.lost_because = cause
 
     def _kill_after(self, attempt: Attempt, grace: float) -> None:
         if attempt.channel is None:  # It has no process yet, so it needs no time.

@@ -147,7 +147,8 @@ class _Announcer:
         finders = [each for each in later if each is not self and hasattr(each, "find_spec")]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
         loader: Any = spec and spec.loader
-        if type(loader) is SourceFileLoader and _is_library_spec(name, spec, self._own_package):
+        is_own_loader = type(loader) is SourceFileLoader  # Other kinds may serve many modules.
+        if is_own_loader and _is_library_spec(name, spec, self._own_package):
             loader.exec_module = functools.partial(self._execute, loader, loader.exec_module)
         return spec
 

@@ -99,11 +99,12 @@ class Runner:
 
     def _load(self) -> Any:
         """As in Ray Tune, a function keeps its globals, but not what it did to its parameters."""
-        if self._function is not None and not _has_arguments(self._function):
-            return self._function
+        if (kept := self._function) is not None and not _has_arguments(kept):
+            return kept
         loaded = read_payload(self._program.payload)
-        if not isinstance(loaded, type):
-            loaded = self._function = _with_new_arguments(self._function, loaded)
+        if kept is not None:
+            return _with_new_arguments(kept, loaded)
+        self._function = None if isinstance(loaded, type) else loaded
         return loaded
 
     def _can_reset(self) -> bool:
@@ -141,8 +142,8 @@ def _has_arguments(function: Any) -> bool:
 
 
 def _with_new_arguments(kept: Any, new: Any) -> Any:
-    if kept is None or not _has_arguments(kept):
-        return new if kept is None else kept
+    if not _has_arguments(kept):
+        return kept
     return functools.partial(_with_new_arguments(kept.func, new.func), *new.args, **new.keywords)
 
 

@@ -29,6 +29,7 @@ class TemplateHandle:
         self.environment = environment
         self.preloaded_count = 0
         """How many entries of the list of libraries it has been told to import."""
+        self.unanswered_preloads = 0
         self.retired = False
         """It gets no new attempts, and is stopped when its last one has exited."""
         self.pending: dict[AttemptId, socket.socket] = {}

@@ -16,6 +16,7 @@ from tuneyard.agent.templates.messages import (
     Fork,
     Forked,
     Preload,
+    Preloaded,
     Reaped,
     SetProgram,
     UnsafeImport,
@@ -37,7 +38,8 @@ class Templates:
     """Starts and ends the attempts' processes, with one template for each environment in use.
 
     `on_forked` gets an attempt's pid. `on_exited` gets its exit code once all of its processes
-    have exited, or None if it died with its template.
+    have exited, or None if it died with its template. `on_lost` comes first if preloading
+    is to blame for that.
     """
 
     def __init__(
@@ -46,12 +48,14 @@ class Templates:
         preload: bool,
         selector: ChannelSelector,
         on_forked: Callable[[AttemptId, int], None],
+        on_lost: Callable[[AttemptId, str], None],
         on_exited: Callable[[AttemptId, int | None], None],
     ) -> None:
         self._program = program
         self._preload = preload
         self._selector = selector
         self._on_forked = on_forked
+        self._on_lost = on_lost
         self._on_exited = on_exited
         self._log = os.path.join(os.path.dirname(program.payload), "agent.log")
         self.environment = {
@@ -156,6 +160,7 @@ class Templates:
             modules = [name for name in new if name.partition(".")[0] not in self._never_preload]
             self._selector.send(template.channel, Preload(modules))
             template.preloaded_count = len(self._libraries)
+            template.unanswered_preloads += 1
 
     def _kill(self, template: TemplateHandle, attempts: Set[AttemptId]) -> None:
         for attempt in template.pending.keys() & attempts:
@@ -199,6 +204,8 @@ class Templates:
                     attempt in template.pids or attempt in template.pending
                 ):
                     self._exited(template, attempt, code)
+                case Preloaded():
+                    template.unanswered_preloads -= 1
                 case UnsafeImport(module):
                     self._never_preload.add(module.partition(".")[0])
                     self._unsafe_imports += 1
@@ -225,9 +232,12 @@ class Templates:
             output = logs.tail(self._log, 2000).decode(errors="replace")
             raise TuneError(f"Cannot start a process for trials. {self._log} ends:\n{output}")
         self._templates.remove(template)
-        if template.pending:
+        template.followed = None
+        if template.unanswered_preloads and not template.retired:
             # An import is the likely cause. Made in a trial, it will fail only that trial.
             self._preload = False
+            for attempt in template.pids:
+                self._on_lost(attempt, "The template that it was forked from died in an import.")
         for attempt in list(template.pids):
             self._exited(template, attempt, None)
         for attempt in list(template.pending):

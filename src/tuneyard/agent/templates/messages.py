@@ -56,6 +56,10 @@ class Reaped(Message, frozen=True):
     code: int
 
 
+class Preloaded(Message, frozen=True):
+    """The answer to `Preload`."""
+
+
 class UnsafeImport(Message, frozen=True):
     """Importing this module left state that forks must not share, such as a thread or CUDA."""
 
@@ -63,7 +67,7 @@ class UnsafeImport(Message, frozen=True):
 
 
 ToTemplate = SetProgram | Preload | Fork
-FromTemplate = Forked | Declined | Reaped | UnsafeImport
+FromTemplate = Forked | Declined | Reaped | Preloaded | UnsafeImport
 
 to_template: "msgpack.Decoder[ToTemplate]" = msgpack.Decoder(ToTemplate)
 from_template: "msgpack.Decoder[FromTemplate]" = msgpack.Decoder(FromTemplate)

@@ -19,6 +19,7 @@ from tuneyard.agent.templates.messages import (
     Fork,
     Forked,
     Preload,
+    Preloaded,
     Reaped,
     SetProgram,
     UnsafeImport,
@@ -81,6 +82,7 @@ class Template:
                         self._fork(message, self._channel.fds.popleft())
                     case Preload():
                         self._preload(message.modules)
+                        self._channel.send(Preloaded())
                     case SetProgram():
                         self._program = message.program
                         with self._generators.watching():
