@@ -104,7 +104,7 @@ def test_a_share_is_given_out_again_only_once_its_holder_has_gone():
     core = machine(gpus=1)
     submit(core, Request(gpus=(1000,)), Request(gpus=(1000,)))
     started(core)
-    assert Dismiss(0, 1, waiting=True) in tell(core, Reported(0, 1), Stopped(0))
+    assert Dismiss(0, 1, True, may_stay=True) in tell(core, Reported(0, 1), Stopped(0))
     assert started(core) == []
     core.handle(Exited(0, 1, Outcome.DISMISSED))
     assert started(core) == [1]
@@ -159,7 +159,7 @@ def test_a_resume_waits_for_the_old_process_to_exit_and_happens_once():
     core = machine(paused_memory=0)
     submit(core, cpus(1))
     started(core)
-    assert Dismiss(0, 1, True) in tell(core, Reported(0, 1, SAVED), Paused(0))
+    assert Dismiss(0, 1, True, may_stay=True) in tell(core, Reported(0, 1, SAVED), Paused(0))
     assert tell(core, Resumed(0)) == []
     core.handle(Exited(0, 1, Outcome.DISMISSED))
     assert started(core) == [0]

@@ -203,7 +203,7 @@ def test_a_huge_closure_is_written_once_and_is_private_to_each_trial(sweep, fold
 
     results = sweep(train, num_samples=20)
     assert {(r.metrics["first"], round(r.metrics["copies"])) for r in results} == {(1, 1)}
-    assert sum(path.stat().st_size for path in folder.rglob("*")) < 2_000_000
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < data.size / 10
 
 
 @pytest.mark.slow
