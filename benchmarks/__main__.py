@@ -10,6 +10,7 @@ BENCHMARKS = {
     "trials": overhead.trials,
     "reports": overhead.reports,
     "pytorch": overhead.pytorch,
+    "sleepers": overhead.sleepers,
     "pauses": overhead.pauses,
     "scripts": commands.scripts,
     "commands": commands.commands,

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import math
 import statistics
 import time
 
@@ -11,19 +12,31 @@ from benchmarks.harness import measure, median, paired, peak_megabytes, ratio, v
 
 
 def trials(options):
-    optuna = {f"optuna {n}": lambda n=n: measure(on_optuna, count=200, jobs=n) for n in (1, 2)}
-    runs = _compare(options, "200 empty trials", "empty", 200, target=20, others=optuna)
-    _versus("Optuna on SQLite", min(map(runs.get, optuna), key=median), runs["tuneyard"], 3)
+    run = functools.partial(measure, sweep, peer="tuneyard", work="empty", count=200)
+    others = {f"optuna {n}": lambda n=n: measure(on_optuna, count=200, jobs=n) for n in (1, 2)}
+    others["reuse"] = lambda: run(reuse_actors=True)
+    runs = _compare(options, "200 empty trials", "empty", 200, target=3, others=others)
+    optuna = min(runs["optuna 1"], runs["optuna 2"], key=median)
+    _versus("Optuna on SQLite", optuna, runs["tuneyard"])
+    print(f"200 empty trials, reuse_actors=True: tuneyard {median(runs['reuse']):.2f} s")
+    _versus("Ray Tune, reuse_actors=True", runs["ray"], runs["reuse"], 30)
 
 
 def reports(options):
-    _compare(options, "2 trials of 2,000 reports", "chatty", 2, target=20)
+    _compare(options, "2 trials of 2,000 reports", "chatty", 2, target=2.5)
 
 
 def pytorch(options):
-    runs = _compare(options, "12 PyTorch trials of about a second", "pytorch", 12, target=1.5)
-    times = ratio(runs["tuneyard"], runs["floor"])
-    print(f"  {times:.2f} times the floor", verdict(times <= 1.5, 1.5))
+    _compare(options, "12 PyTorch trials of about a second", "pytorch", 12, target=1.15)
+
+
+def sleepers(options):
+    count, cpus = 10_000, 64
+    seconds = measure(sweep, peer="tuneyard", work="sleepy", count=count, cpus=cpus)["seconds"]
+    ideal = math.ceil(count / cpus)
+    late = seconds / ideal - 1
+    print(f"{count:,} trials that sleep 1 s, on {cpus} declared CPUs: {seconds:.1f} s")
+    print(f"  ideal: {ideal} s, so {late:.1%} over that", verdict(late <= 0.05, "5%"))
 
 
 def pauses(options):
@@ -69,26 +82,29 @@ def _compare(options, title, work, count, target, others=None):
         },
     )
     print(f"{title}: tuneyard {median(runs['tuneyard']):.2f} s")
-    _versus("Ray Tune, reuse_actors=True", runs["ray"], runs["tuneyard"], target)
+    _versus("Ray Tune, reuse_actors=True", runs["ray"], runs["tuneyard"])
     if not options.skip_ray_default:  # It takes minutes, so it runs once.
         seconds = run(peer="ray", uses_ray=True)["seconds"]
         times = seconds / median(runs["tuneyard"])
         print(f"  Ray Tune, default: {seconds:.2f} s, so {times:.1f} times as fast")
     times = ratio(runs["tuneyard"], runs["floor"])
-    print(f"  floor: {median(runs['floor']):.2f} s, so {times:.1f} times that")
+    print(
+        f"  floor: {median(runs['floor']):.2f} s, so {times:.2f} times that",
+        verdict(times <= target, target),
+    )
     return runs
 
 
-def _versus(peer, theirs, ours, target):
+def _versus(peer, theirs, ours, target=None):
     times = ratio(theirs, ours)
     print(
         f"  {peer}: {median(theirs):.2f} s, so {times:.1f} times as fast",
-        verdict(times >= target, target),
+        verdict(times >= target, target) if target else "",
     )
 
 
-def sweep(folder, peer, work, count, **options):
-    tune, train = _library(peer), workloads.by_value(work)
+def sweep(folder, peer, work, count, cpus=2, **options):
+    tune, train = _library(peer, cpus), workloads.by_value(work)
     tuner = tune.Tuner(
         lambda config: train(tune.report, config["x"]),
         param_space={"x": tune.uniform(-1, 1)},
@@ -166,8 +182,8 @@ def on_optuna(folder, count, jobs):
     return {"seconds": seconds}
 
 
-def _library(peer):
+def _library(peer, cpus=2):
     """Its start-up is not timed. Ray shuts down at exit."""
     options = {"include_dashboard": False} if peer == "ray" else {}
-    importlib.import_module(peer).init(num_cpus=2, **options)
+    importlib.import_module(peer).init(num_cpus=cpus, **options)
     return importlib.import_module(f"{peer}.tune")

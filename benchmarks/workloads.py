@@ -18,6 +18,13 @@ def chatty(report, x):
         report({"loss": x**2 + step})
 
 
+def sleepy(report, x):
+    import time
+
+    time.sleep(1)
+    report({"loss": x**2})
+
+
 def pytorch(report, x):
     import torch
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tuneyard.agent import environment, logs, messages
 from tuneyard.agent.attempt import Attempt
-from tuneyard.agent.gpu import unsupported
+from tuneyard.agent.footprints import Footprints
 from tuneyard.agent.gpu.nvml import is_mig
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.gpu.watcher import CardWatcher, label
@@ -26,7 +26,6 @@ from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.model.trial import Failure
 from tuneyard.store.bucket.nodes import OUTAGE_TOPIC, outage_text
-from tuneyard.system import processes
 from tuneyard.system.memory import oom_kills
 from tuneyard.transport.channel import Channel
 from tuneyard.transport.selector import ChannelSelector
@@ -90,6 +89,15 @@ class Agent:
         self._cards = CardWatcher(machine.cards)
         self._monitor = Monitor(machine, self._cards, program.books_memory)
         self._suspender = Suspender(program.path)
+        self._footprints = Footprints(
+            machine,
+            self._cards,
+            self._monitor,
+            self._suspender,
+            on_known=self._send_footprint,
+            on_lost=self._lose,
+            on_moved=self._update_external_memory,
+        )
         self._attempts: dict[AttemptId, Attempt] = {}
         self._by_process: dict[AttemptId, Attempt] = {}
         """Each process's latest attempt, which may have ended, by its `process_id`."""
@@ -98,6 +106,16 @@ class Agent:
         self._external_memory = Share(machine.name)
         self._next_check = self._next_measuring = 0.0
 
+    def start_template(self, share: Share) -> None:
+        """Ahead of the first attempt, which is expected to have this share."""
+        mask, inherited = self._cards.mask(list(share.gpus)), self._templates.environment
+        self._templates.start(environment.for_share(share, mask, inherited))
+
+    def set_program(self, program: Program) -> None:
+        """For one that has been completed since, with its code or bucket. Before any attempt."""
+        self._program = program
+        self._templates.set_program(program)
+
     def handle(self, message: ToAgent) -> None:
         if isinstance(message, messages.Launch):
             self._launch(message)
@@ -105,7 +123,7 @@ class Agent:
             match message:
                 case messages.ToProcess(message=order, kill_after=grace):
                     if isinstance(order, Continue | Exit):
-                        self._thaw_command(attempt)
+                        attempt.thaw_command()
                     self._send(attempt, order)
                     if grace:
                         self._thaw(attempt)
@@ -116,17 +134,17 @@ class Agent:
                     threads = environment.thread_counts(share, self._templates.environment)
                     self._send(attempt, replace(self._with_caps(attempt, order), threads=threads))
                 case messages.Examine(action="measure"):
-                    self._freeze_command(attempt)
-                    self._measure(attempt)
+                    attempt.freeze_command()
+                    self._footprints.measure(attempt)
                 case messages.Examine(action="freeze"):
                     attempt.frozen = True
                     self._templates.stop_following(attempt.process_id)
-                    self._signal_if_frozen(attempt, signal.SIGSTOP)
-                    self._measure(attempt)
+                    attempt.signal_if_frozen(signal.SIGSTOP)
+                    self._footprints.measure(attempt)
                 case messages.Thaw():
                     self._thaw(attempt)
                 case messages.Examine(action=action):
-                    self._move_gpu_memory(attempt, action)
+                    self._footprints.move(attempt, action)
 
     def add_cards(self, uuids: Mapping[str, str | None]) -> None:
         """For a machine that has got more since the start."""
@@ -216,7 +234,7 @@ class Agent:
 
     def _on_forked(self, process_id: AttemptId, pid: int) -> None:
         self._by_process[process_id].tracker.pid = pid
-        self._signal_if_frozen(self._by_process[process_id], signal.SIGSTOP)
+        self._by_process[process_id].signal_if_frozen(signal.SIGSTOP)
 
     def _on_lost(self, process_id: AttemptId, cause: str) -> None:
         if (attempt := self._by_process.get(process_id)) and not attempt.ended:
@@ -327,66 +345,15 @@ class Agent:
 
     # Pausing attempts
 
-    def _signal_if_frozen(self, attempt: Attempt, number: int) -> None:
-        if attempt.frozen and attempt.tracker.pid:
-            processes.signal_tree(attempt.tracker.pid, number)
-        elif attempt.command_frozen and attempt.tracker.pid:
-            for child in processes.children(attempt.tracker.pid):
-                processes.signal_tree(child, number)
-
     def _thaw(self, attempt: Attempt) -> None:
         if attempt.frozen:
-            self._signal_if_frozen(attempt, signal.SIGCONT)
+            attempt.signal_if_frozen(signal.SIGCONT)
             attempt.frozen = attempt.command_frozen = False
             self._receive(attempt)
 
-    def _freeze_command(self, attempt: Attempt) -> None:
-        if attempt.waiting_since < math.inf and not (attempt.frozen or attempt.command_frozen):
-            attempt.command_frozen = True
-            self._signal_if_frozen(attempt, signal.SIGSTOP)
-
-    def _thaw_command(self, attempt: Attempt) -> None:
-        if not attempt.frozen:
-            self._signal_if_frozen(attempt, signal.SIGCONT)
-        attempt.waiting_since, attempt.command_frozen = math.inf, False
-
-    def _measure(self, attempt: Attempt) -> None:
-        """Tell the driver how much memory the attempt holds, and whether it can be suspended."""
-        footprint, attempt.gpu_pid = self._monitor.footprint(attempt.tracker)
-
-        def probed(verdict: Verdict) -> None:
-            self._send_footprint(attempt, replace(footprint, can_suspend=verdict.worked), verdict)
-
-        if not (footprint.gpu and attempt.gpu_pid):
-            self._send_footprint(attempt, footprint, Verdict(worked=True))
-            return
-        attempt.tracker.on_gpu, (card,) = footprint.gpu, attempt.tracker.share.gpus
-        if cause := unsupported.why(self._machine.cards.get(card), attempt.gpu_pid):
-            probed(Verdict(worked=False, cause=cause))
-        else:
-            self._suspender.probe(card, self._cards.mask([card]), probed)
-
-    def _move_gpu_memory(self, attempt: Attempt, action: str) -> None:
-        """Move the attempt's GPU memory to the host ("suspend") or back ("restore")."""
-        tracker = attempt.tracker
-
-        def moved(verdict: Verdict) -> None:
-            self._signal_if_frozen(attempt, signal.SIGSTOP)
-            if not verdict.harmless:
-                attempt.lost_because = f"Could not {action} its GPU memory: {verdict.cause}."
-                self._kill_after(attempt, 0)
-                return
-            tracker.suspended = verdict.worked and action == "suspend"
-            host = self._monitor.footprint(tracker)[0].host
-            self._update_external_memory()
-            footprint = Footprint(host, tracker.on_gpu, verdict.worked, tracker.suspended)
-            self._send_footprint(attempt, footprint, verdict)
-
-        assert attempt.gpu_pid
-        # The NVIDIA driver's threads inside the process do the copying, so it has to run.
-        self._signal_if_frozen(attempt, signal.SIGCONT)
-        (card,) = tracker.share.gpus
-        self._suspender.move(action, card, self._cards.mask([card]), attempt.gpu_pid, moved)
+    def _lose(self, attempt: Attempt, cause: str) -> None:
+        attempt.lost_because = cause
+        self._kill_after(attempt, 0)
 
     def _send_footprint(self, attempt: Attempt, footprint: Footprint, verdict: Verdict) -> None:
         if not verdict.worked:
@@ -440,7 +407,7 @@ class Agent:
             self._outbox.append(messages.AgentWarning(warning))
         for attempt in attempts:
             if now > attempt.waiting_since + _CHECK_INTERVAL:
-                self._freeze_command(attempt)
+                attempt.freeze_command()
             self._outbox += attempt.new_output()
             for log in attempt.logs:
                 logs.rotate(log)

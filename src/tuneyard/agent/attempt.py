@@ -73,6 +73,23 @@ class Attempt:
     def shares_card_with(self, other: "Attempt") -> bool:
         return not self.tracker.share.gpus.keys().isdisjoint(other.tracker.share.gpus)
 
+    def signal_if_frozen(self, number: int) -> None:
+        if self.frozen and self.tracker.pid:
+            processes.signal_tree(self.tracker.pid, number)
+        elif self.command_frozen and self.tracker.pid:
+            for child in processes.children(self.tracker.pid):
+                processes.signal_tree(child, number)
+
+    def freeze_command(self) -> None:
+        if self.waiting_since < math.inf and not (self.frozen or self.command_frozen):
+            self.command_frozen = True
+            self.signal_if_frozen(signal.SIGSTOP)
+
+    def thaw_command(self) -> None:
+        if self.command_frozen and not self.frozen:
+            self.signal_if_frozen(signal.SIGCONT)
+        self.waiting_since, self.command_frozen = math.inf, False
+
     def new_output(self, is_last: bool = False) -> list[Printed]:
         read = (follower.read(is_last) for follower in self.followers)
         return [Printed(*self.id, self.name, *each) for each in read if any(each)]

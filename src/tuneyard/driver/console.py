@@ -43,7 +43,6 @@ class Console:
                 self._show(message)
             case Prompted():
                 self._prompts.append(message)
-        self.tick()
 
     def tick(self) -> None:
         if self._debugged:

@@ -13,6 +13,7 @@ from msgspec import structs
 from tuneyard.common.errors import StorageError, TooLargeError, TuneError
 from tuneyard.common.notices import Notices, warn
 from tuneyard.core.core import Core
+from tuneyard.core.resources import Request
 from tuneyard.driver import console, detach, restore, standalone_services
 from tuneyard.driver.background import BackgroundTurns
 from tuneyard.driver.capacity import amounts_by_node, grant_initial_capacity
@@ -48,6 +49,9 @@ def run(
         experiment = stack.enter_context(
             restore.open_experiment(storage, plan, start, notices, interrupts)
         )
+        if (fixed := _fixed_request(plan, engine)) and (share := core.ledger.find(fixed)):
+            stack.callback(engine.close)
+            engine.warm_up(program, share)  # Its template starts while the code is saved.
         for stale in set(folder.glob(f"{PAYLOAD_PREFIX}*")) - {Path(program.payload)}:
             stale.unlink(missing_ok=True)
         stack.enter_context(interrupts)
@@ -115,11 +119,14 @@ def _core(plan: Plan, engine: Engine) -> Core:
     for share in standalone_services.shares():
         engine.set_aside(share)
     grant_initial_capacity(core, engine)
-    fixed = None if callable(plan.resources) else engine.request_for(plan.resources)
-    if fixed and (why := core.ledger.why_never(fixed)):
+    if (fixed := _fixed_request(plan, engine)) and (why := core.ledger.why_never(fixed)):
         message = never_runs(f"A trial of {plan.trainable_name}", why, engine.size_advice)
         raise TooLargeError(message, describe(why))
     return core
+
+
+def _fixed_request(plan: Plan, engine: Engine) -> Request | None:
+    return None if callable(plan.resources) else engine.request_for(plan.resources)
 
 
 def _context(

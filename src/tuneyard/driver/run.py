@@ -186,6 +186,7 @@ class ExperimentRun:
                 self._failures.check()
                 if detach.is_awaited() and self._has_started(time.monotonic() - began):
                     detach.started()
+                self._context.experiment.flush_files_if_due()
                 self._console.tick()
                 self._reporter.tick()
                 self._loop.turn(0 if self._loop.backlog else _TICK, self)

@@ -91,6 +91,9 @@ class Engine:
         """What a trial with these resources needs. By default its process gets all the bundles."""
         return as_request(placement)
 
+    def warm_up(self, program: Program, share: Share) -> None:
+        """Before `start`: begin what is slow for a first trial, which should get this share."""
+
     def start(self, program: Program) -> None:
         """Get ready to run this program's trials, starting any agents that are needed for that."""
         raise NotImplementedError

@@ -47,8 +47,13 @@ class LocalEngine(Engine):
         exclusive = frozenset(card.id for card in cards if card.exclusive)
         return [Grant(_NODE, rest.amounts, rest.gpus, exclusive)]
 
-    def start(self, program: Program) -> None:
+    def warm_up(self, program: Program, share: Share) -> None:
         self._agent = Agent(program, self._machine, self.preload)
+        self._agent.start_template(share)
+
+    def start(self, program: Program) -> None:
+        self._agent = self._agent or Agent(program, self._machine, self.preload)
+        self._agent.set_program(program)
 
     def send(self, message: ToAgent) -> None:
         if self._agent:

@@ -50,8 +50,7 @@ PAYLOAD_PREFIX = ".trainable-"
 """Of the file that holds the pickled trainable while the experiment runs."""
 
 _SPARE_INTERVAL = 60.0
-_MAX_OPEN_TRIALS = 32
-"""How many trials keep their result files open. The others open them for each result."""
+_FLUSH_INTERVAL = 0.05
 
 
 def _writes(
@@ -88,7 +87,7 @@ class Experiment:
         self._dirty: dict[int, Trial] = {}
         self._open_files: dict[int, files.ResultFiles] = {}
         self._columns: dict[int, files.Columns] = {}
-        self._staying_open = 0
+        self._flush_due = 0.0
         self._has_pending_deletes = True
         self._spare_due = time.monotonic() + _SPARE_INTERVAL
         with self.explained(), contextlib.ExitStack() as undo:
@@ -203,18 +202,23 @@ class Experiment:
         """Make the trial's folder ready for results."""
         if trial.number not in self._open_files:
             files.write_params(trial)
-            stay_open = self._staying_open < _MAX_OPEN_TRIALS
             columns = self._columns.pop(trial.number, {})
-            self._open_files[trial.number] = files.ResultFiles(trial, columns, stay_open)
-            self._staying_open += stay_open
+            self._open_files[trial.number] = files.ResultFiles(trial, columns)
         return self._open_files[trial.number]
+
+    def flush_files_if_due(self) -> None:
+        """No report waits for this, since the journal has its result."""
+        if (now := time.monotonic()) >= self._flush_due:
+            self._flush_due = now + _FLUSH_INTERVAL
+            with self.explained():
+                for open_files in self._open_files.values():
+                    open_files.flush()
 
     @_writes
     def close_files(self, trial: Trial) -> None:
         if open_files := self._open_files.pop(trial.number, None):
-            self._staying_open -= open_files.stay_open
-            self._columns[trial.number] = open_files.columns
             open_files.close()
+            self._columns[trial.number] = open_files.columns
             if open_files.stale:
                 self.rebuild_files(trial)
         if trial.is_finished():
@@ -228,7 +232,7 @@ class Experiment:
             self.journal.supersede(trial, step, step)
             open_files.stale = True
         else:
-            open_files.append(step, metrics)
+            open_files.unwritten.append((step, metrics))
         self.journal.add_result(trial, step, metrics)
         trial.step, trial.steps = step, max(step, trial.steps)
         trial.set_last_result(metrics)
@@ -273,6 +277,8 @@ class Experiment:
 
         Only the driver publishes, so an attempt that outlived its driver can replace nothing.
         """
+        if open_files := self._open_files.get(trial.number):
+            open_files.flush()  # After a power cut, the results up to it are read from there.
         name = published_name(trial.next_checkpoint)
         while os.path.lexists(os.path.join(trial.local_path, name)):
             name += CLASH_SUFFIX

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import io
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -29,73 +31,59 @@ _PARAMS_LIMIT = 250_000
 
 
 class ResultFiles:
-    """Appends a running trial's results to `result.json` and `progress.csv`."""
+    """Appends a running trial's results to `result.json` and `progress.csv`, in batches."""
 
-    def __init__(self, trial: Trial, columns: Columns, stay_open: bool) -> None:
-        """`columns` are those that the CSV file has so far. Unless they `stay_open`, the files are
-        opened for each result, which is slower but holds no file descriptor.
-        """
+    def __init__(self, trial: Trial, columns: Columns) -> None:
+        """`columns` are those that the CSV file has so far."""
         self.columns = columns
-        self.stay_open = stay_open
-        self._trial = trial
+        self.unwritten: list[tuple[int, Metrics]] = []
+        self._folder = trial.local_path
         self._lines = _JsonLines(trial)
-        self._rows = csv.writer(_Echo)
-        self._files: dict[str, IO[bytes]] = {}
         self._sizes = {}
         for name in (RESULTS_FILE, PROGRESS_FILE):
-            file = self._open(name)
-            self._sizes[name] = file.tell()
-            if not stay_open:
-                file.close()
+            with self._open(name) as file:
+                self._sizes[name] = file.tell()
         self.stale = bool(self._sizes[PROGRESS_FILE]) != bool(columns)
         """A result could not simply be appended, so the files need rebuilding."""
 
-    def append(self, step: int, metrics: Metrics) -> None:
-        flat, heading = flatten(metrics), ""
+    def flush(self) -> None:
+        results, self.unwritten = self.unwritten, []
+        if not results:
+            return
+        rows = [flatten(metrics) for _, metrics in results]
+        writer = csv.writer(table := io.StringIO())
         if not self.columns:
-            self.columns = dict.fromkeys(flat)
-            heading = self._rows.writerow(_cells(flat))
-        self.stale |= not flat.keys() <= self.columns.keys()
-        row = self._rows.writerow(_cells(map(flat.get, self.columns)))
-        self._write(PROGRESS_FILE, heading + row)
-        self._write(RESULTS_FILE, self._lines.line(step, metrics))
+            self.columns = dict.fromkeys(rows[0])
+            writer.writerow(_cells(self.columns))
+        self.stale |= not all(row.keys() <= self.columns.keys() for row in rows)
+        writer.writerows(_cells(map(row.get, self.columns)) for row in rows)
+        self._write(PROGRESS_FILE, table.getvalue())
+        self._write(RESULTS_FILE, "".join(itertools.starmap(self._lines.line, results)))
 
     def close(self) -> None:
         """If the trial has written a file of the same name, move that aside and mark ours stale."""
-        with contextlib.ExitStack() as stack:
-            for file in self._files.values():
-                stack.enter_context(file)
+        self.flush()
         for name, size in self._sizes.items():
-            path = os.path.join(self._trial.local_path, name)
+            path = f"{self._folder}/{name}"
             try:
                 if os.stat(path).st_size != size:
                     self.stale = True
-                    os.replace(path, os.path.join(self._trial.local_path, f"own_{name}"))
+                    os.replace(path, f"{self._folder}/own_{name}")
             except FileNotFoundError:
                 self.stale = True
 
     def _write(self, name: str, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        self._sizes[name] += len(data)
-        file = self._files.get(name) or self._open(name)
-        try:
+        with self._open(name) as file:
+            if file.tell() != self._sizes[name]:  # The trial has written to it.
+                self.stale = True
+                return
+            data = text.encode(errors="backslashreplace")
+            self._sizes[name] += len(data)
             while data:
                 data = data[file.write(data) :]
-        finally:
-            if not self.stay_open:
-                file.close()
 
     def _open(self, name: str) -> IO[bytes]:
-        file = open(os.path.join(self._trial.local_path, name), "ab", buffering=0)  # noqa: SIM115
-        if self.stay_open:
-            self._files[name] = file
-        return file
-
-
-class _Echo:
-    """A stand-in for a file, which makes `writerow` return its line."""
-
-    write = str
+        return open(f"{self._folder}/{name}", "ab", buffering=0)
 
 
 class _JsonLines:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from tuneyard.common.text import printable
@@ -58,7 +59,7 @@ class Reporter:
 
 
 class Lines(Reporter):
-    """One line for each thing that happens, for a log or a pipe."""
+    """One line for each thing that happens, for a log or a pipe. They are written at a tick."""
 
     def __init__(
         self, summary: ProgressSummary, every_result: bool, say: Callable[[str], None]
@@ -66,28 +67,36 @@ class Lines(Reporter):
         super().__init__(summary)
         self._every_result = every_result
         self._say = say
+        self._unsaid: deque[str] = deque()
 
     def open(self) -> None:
         super().open()
         self._say(f"Experiment {self.summary.folder} | {self.summary.resources()}")
+
+    def tick(self) -> None:
+        while self._unsaid:
+            self._say(self._unsaid.popleft())
+        super().tick()
 
     def refresh(self) -> None:
         self._say(f"{self.headline()} | {self.summary.resources()}")
 
     def reported(self, trial: Trial) -> None:
         if self._every_result:
-            self._say(f"{trial} step {trial.step}{self._score(trial)}")
+            self._unsaid.append(f"{trial} step {trial.step}{self._score(trial)}")
 
     def borrowing_changed(self, trial: Trial) -> None:
-        self._say(f"{trial} {'runs' if trial.borrowed else 'no longer runs'} on borrowed capacity")
+        verb = "runs" if trial.borrowed else "no longer runs"
+        self._unsaid.append(f"{trial} {verb} on borrowed capacity")
 
     def ended(self, trial: Trial) -> None:
         verb = "failed" if trial.status == Trial.ERROR else "finished"
         line = f"{trial} {verb} at step {trial.step}{self._score(trial)} {params(trial)}"
-        self._say(line.rstrip())
+        self._unsaid.append(line.rstrip())
 
     def close(self) -> None:
-        self._say(self.headline())
+        for line in [*self._unsaid, self.headline()]:
+            self._say(line)
 
     def _score(self, trial: Trial) -> str:
         score = self.summary.score(trial)

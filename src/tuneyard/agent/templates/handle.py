@@ -15,7 +15,8 @@ from tuneyard.transport.channel import Channel
 from tuneyard.trial.program import Program
 
 _BOOT = (
-    "import sys; default = [entry for entry in sys.path if entry]; sys.path[:] = sys.argv[4:]; "
+    "import gc, sys; gc.disable(); "  # Until the template has its program.
+    "default = [entry for entry in sys.path if entry]; sys.path[:] = sys.argv[4:]; "
     "from tuneyard.agent.templates import supervisor; supervisor.main(default)"
 )
 _ID_VARIABLE = "TUNEYARD_TEMPLATE"
@@ -27,6 +28,7 @@ class TemplateHandle:
 
     def __init__(self, program: Program, environment: dict[str, str], log: str) -> None:
         self.environment = environment
+        self.has_program = False
         self.preloaded_count = 0
         """How many entries of the list of libraries it has been told to import."""
         self.unanswered_preloads = 0

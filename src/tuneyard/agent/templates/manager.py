@@ -69,6 +69,14 @@ class Templates:
         self._templates: list[TemplateHandle] = []
         self._own_variables: dict[AttemptId, dict[str, str]] = {}
 
+    def start(self, for_imports: dict[str, str]) -> None:
+        """Start a template before an attempt needs it."""
+        self._template_for(self.environment | for_imports)
+
+    def set_program(self, program: Program) -> None:
+        self._program = program
+        self._libraries = dict.fromkeys(program.libraries)
+
     def learn(self, imported: Imported) -> None:
         """Note what a trial has imported, to preload it for later trials."""
         self._libraries.update(dict.fromkeys(imported.modules))
@@ -142,6 +150,9 @@ class Templates:
     ) -> None:
         template = self._template_for(environment)
         template.pending[attempt] = connection
+        if not template.has_program:
+            template.has_program = True
+            self._selector.send(template.channel, SetProgram(self._program))
         if template.followed is None:
             if self._preload and self._program.follows_imports and not template.first:
                 template.followed = template.first = attempt
@@ -185,7 +196,6 @@ class Templates:
         template = TemplateHandle(self._program, environment, self._log)
         self._templates.append(template)
         self._selector.add(template.channel, functools.partial(self._receive, template))
-        self._selector.send(template.channel, SetProgram(self._program))
         return template
 
     def _receive(self, template: TemplateHandle) -> None:

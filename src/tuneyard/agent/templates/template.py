@@ -89,6 +89,7 @@ class Template:
                             self._program.adopt()
                         interpreter.prepare(self._program)
                         self._prepare_for_forks()
+                        gc.enable()
 
     def _preload(self, modules: list[str]) -> None:
         for name in modules:
