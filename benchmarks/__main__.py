@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import commands, curves, decisions, memory, overhead, packing, page, services, slurm
+from benchmarks import commands, curves, decisions, growth, memory, overhead, packing, page, services, slurm
 
 BENCHMARKS = {
     "trials": overhead.trials,
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "commands": commands.commands,
     "decisions": decisions.decisions,
     "scale": overhead.scale,
+    "growth": growth.growth,
     "checkpoints": memory.checkpoints,
     "sizing": memory.sizing,
     "packing": packing.packing,

@@ -65,9 +65,9 @@ _EXPORTED = {
     "tuneyard.tune.error": "ServiceError StorageError TrialError",
     "tuneyard.tune.experiment": "ExportFormat Trial",
     "tuneyard.tune.schedulers": """
-        AsyncHyperBandScheduler FIFOScheduler HyperBandForBOHB HyperBandScheduler
-        MedianStoppingRule PopulationBasedTraining PopulationBasedTrainingReplay
-        ResourceChangingScheduler TrialScheduler""",
+        AsyncHyperBandScheduler FIFOScheduler FreezeThawScheduler HyperBandForBOHB
+        HyperBandScheduler MedianStoppingRule PopulationBasedTraining
+        PopulationBasedTrainingReplay ResourceChangingScheduler TrialScheduler""",
     "tuneyard.tune.schedulers.resource_changing_scheduler": """
         DistributeResources DistributeResourcesToTopJob""",
     "tuneyard.tune.search": """

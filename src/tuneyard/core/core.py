@@ -137,12 +137,23 @@ class Core:
         return record.process.holdings() if record and record.process else []
 
     def has_room(self, request: Request) -> bool:
-        """Whether a new trial with this request would start now."""
+        """Whether a new trial with this request would start now, and could later be parked."""
+        return self.could_start(request) and not self.is_crowded()
+
+    def could_start(self, request: Request) -> bool:
         state = self._state
         if state.slots() == 0 or saturation.is_moving(state):
             return False
-        fits = state.admission.has_room(request, holdings_of(state.paused_memory.reclaimable()))
-        return fits and not state.paused_memory.is_crowded(len(state.running))
+        return state.admission.has_room(request, holdings_of(state.paused_memory.reclaimable()))
+
+    def could_resume(self, trial: int) -> bool:
+        record = self.trials.get(trial)
+        if record and not record.process:  # Parked trials would be stored to make room for it.
+            return self.could_start(record.request)
+        return bool(record and self._state.admission.fits(record))
+
+    def is_crowded(self) -> bool:
+        return self.paused_memory.is_crowded(len(self.running))
 
     def why_no_more_checkpoints(self) -> DiskBudgetFull | None:
         """Set if the disk budget could not hold the checkpoints of one more trial."""

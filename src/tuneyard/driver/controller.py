@@ -60,6 +60,10 @@ class TrialController:
 
     # For schedulers. `Controller` in policies/scheduler.py says what each does.
 
+    @property
+    def param_space(self) -> Config:
+        return self._context.plan.space
+
     def get_trials(self) -> list[Trial]:
         return self._experiment.trials
 
@@ -75,6 +79,25 @@ class TrialController:
         with self._context.background.lock:
             usage = self._context.core.ledger.usage()
         return {name: from_units(name, total) for name, (_, total) in usage.items()}
+
+    def has_room(self) -> bool:
+        with self._context.background.lock:
+            core = self._context.core
+            is_free = not (self.has_requests() or core.no_new_trials)
+            return is_free and core.could_start(self._resources.next_request())
+
+    def is_full(self) -> bool:
+        with self._context.background.lock:
+            core = self._context.core
+            return core.is_crowded() or bool(core.why_no_more_checkpoints())
+
+    def is_parked(self, trial: Trial) -> bool:
+        record = self._context.core.trials.get(trial.number)
+        return bool(record and record.process)
+
+    def could_resume(self, trial: Trial) -> bool:
+        with self._context.background.lock:
+            return self._context.core.could_resume(trial.number)
 
     def stop_trial(self, trial: Trial) -> None:
         self.end_trial(trial, EndReason.SCHEDULER)

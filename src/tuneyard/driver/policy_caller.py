@@ -102,7 +102,7 @@ class PolicyCaller:
                 "running, so the experiment ends. Return Searcher.FINISHED to end it at once.",
             )
         self._note_if_spent()
-        return suggestion if isinstance(suggestion, dict) else None
+        return self._let_scheduler_propose(suggestion) if isinstance(suggestion, dict) else None
 
     def added(self, trial: Trial, is_new: bool = True) -> None:
         self._added_so_far += is_new and trial.is_added
@@ -200,6 +200,13 @@ class PolicyCaller:
                 if getattr(type(callback), hook) is not getattr(Callback, hook):
                     self.states.touch(f"callback {index}")
                 getattr(callback, hook)(**arguments)
+
+    def _let_scheduler_propose(self, drawn: Config) -> Config:
+        if (chance := self._plan.searcher._left_to_chance()) is None:
+            return drawn
+        (space, seed), hook = chance, TrialScheduler._propose
+        config: Config = self._ask("scheduler", hook, self._controller, space, drawn, seed)
+        return config
 
     def _should_stop(self, trial: Trial, result: Metrics) -> bool:
         if self._plan.stopper is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tuneyard.common.errors import check_count, check_mode, check_type
-from tuneyard.common.nested import KeyPath, Metrics, flatten, merit, number
+from tuneyard.common.nested import Config, KeyPath, Metrics, flatten, merit, number
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
 from tuneyard.common.state import capture, revive
 from tuneyard.core.resources import CPU, GPU
@@ -188,6 +188,9 @@ class ResourceChangingScheduler(TrialScheduler):
 
     def _change_parameter(self, path: KeyPath, space: Any) -> None:
         self._base_scheduler._change_parameter(path, space)
+
+    def _propose(self, controller: Controller, space: Config, drawn: Config, seed: int) -> Config:
+        return self._base_scheduler._propose(controller, space, drawn, seed)
 
     def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
         self._base_trial_resources = self._base_trial_resources or trial.placement_group_factory

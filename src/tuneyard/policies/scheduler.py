@@ -20,6 +20,9 @@ class Controller(Protocol):
     stalled: bool
     """Whether nothing runs and no new trial can start, so that only the scheduler can act."""
 
+    @property
+    def param_space(self) -> Config: ...
+
     def get_trials(self) -> list[Trial]: ...
 
     def get_live_trials(self) -> list[Trial]:
@@ -30,6 +33,18 @@ class Controller(Protocol):
 
     def capacity(self) -> dict[str, float]:
         """The total of each resource, as in `{"CPU": 8.0, "GPU": 2.0}`."""
+
+    def has_room(self) -> bool:
+        """Whether the resources for one more trial are free, and nothing has been asked for yet."""
+
+    def is_full(self) -> bool:
+        """Whether the memory or disk budget keeps new trials from starting."""
+
+    def is_parked(self, trial: Trial) -> bool:
+        """Whether a paused trial still has its process."""
+
+    def could_resume(self, trial: Trial) -> bool:
+        """Whether a paused trial fits now. A parked one needs the very GPUs that it had."""
 
     def stop_trial(self, trial: Trial) -> None: ...
 
@@ -83,6 +98,10 @@ class TrialScheduler(Stateful):
 
     def _change_parameter(self, path: KeyPath, space: Any) -> None:
         """Hear that the user has given a parameter another range, other choices or one value."""
+
+    def _propose(self, controller: Controller, space: Config, drawn: Config, seed: int) -> Config:
+        """The next trial's config. A random search with this seed has `drawn` one from `space`."""
+        return drawn
 
     def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
         pass

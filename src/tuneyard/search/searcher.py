@@ -164,6 +164,10 @@ class Searcher(Stateful):
     def _trial_ended(self, trial: Trial) -> None:
         """Called for every trial, and so also for those that the searcher has not suggested."""
 
+    def _left_to_chance(self) -> tuple[Config, int] | None:
+        """If the last config was merely drawn at random: from what space, and with what seed."""
+        return None
+
     def _set_limit(self, max_concurrent: int) -> None:
         """If it limits how many trials run at once, have this be the limit."""
         if getattr(self, "max_concurrent", None):
@@ -260,6 +264,9 @@ class ForwardingWrapper(SearcherWrapper):
 
     def _forget_trial(self, trial_id: str) -> None:
         self.searcher._forget_trial(trial_id)
+
+    def _left_to_chance(self) -> tuple[Config, int] | None:
+        return self.searcher._left_to_chance()
 
     def _trial_count(self, num_samples: int) -> int | None:
         return self.searcher._trial_count(num_samples)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuneyard.common.errors import check_count
 from tuneyard.common.nested import Config, search
-from tuneyard.common.state import Table
+from tuneyard.common.state import Table, is_built_in
 from tuneyard.model.trial import Trial
 from tuneyard.search.algorithm import SearchAlgorithm
 from tuneyard.search.domains import Domain, draw_from
@@ -22,11 +22,12 @@ class BasicVariantGenerator(SearchAlgorithm):
     """
 
     _saved = ("_seed", "_pass", "_position", "_drawn", "_runs", "_made_before")
-    _unsaved = frozenset({"_points", "_random_state", "_grid", "_pinned"})
+    _unsaved = frozenset({"_points", "_random_state", "_grid", "_pinned", "_drawn_from"})
     _goes_on = False
     """Whether it has taken over from an earlier search, whose draws it must not repeat."""
     _runs: Table[int, int] | None = None
     """Once the space has been edited: how often each point of the new grid had run by then."""
+    _drawn_from: Config | None = None
     _made_before = 0
     """The trials that are not from the new grid: those before the edit, and the given points."""
 
@@ -79,9 +80,14 @@ class BasicVariantGenerator(SearchAlgorithm):
                 drawn[key] = draw_from(domain, rng, config)
             return drawn[key]
 
-        config = resolve(grid[self._position], draw)
+        self._drawn_from = point = grid[self._position]
+        config = resolve(point, draw)
         self._advance(grid)
         return config
+
+    def _left_to_chance(self) -> tuple[Config, int] | None:
+        is_free = self._drawn_from is not None and not self._constant and is_built_in(self)
+        return (self._drawn_from or {}, self._seed) if is_free else None
 
     @property
     def _sample(self) -> int:

@@ -24,6 +24,7 @@ _SCHEDULERS = {
     "async_hyperband": "schedulers:ASHAScheduler",
     "asynchyperband": "schedulers:ASHAScheduler",
     "fifo": "schedulers:FIFOScheduler",
+    "freeze_thaw": "schedulers:FreezeThawScheduler",
     "hb_bohb": "schedulers:HyperBandForBOHB",
     "hyperband": "schedulers:HyperBandScheduler",
     "median_stopping_rule": "schedulers:MedianStoppingRule",

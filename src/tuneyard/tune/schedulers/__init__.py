@@ -1,6 +1,7 @@
 """Schedulers."""
 
 from tuneyard.policies.asha import ASHAScheduler, AsyncHyperBandScheduler
+from tuneyard.policies.freeze_thaw.scheduler import FreezeThawScheduler
 from tuneyard.policies.hyperband import HyperBandForBOHB, HyperBandScheduler
 from tuneyard.policies.median import MedianStoppingRule
 from tuneyard.policies.pbt import PopulationBasedTraining
@@ -13,6 +14,7 @@ __all__ = [
     "ASHAScheduler",
     "AsyncHyperBandScheduler",
     "FIFOScheduler",
+    "FreezeThawScheduler",
     "HyperBandForBOHB",
     "HyperBandScheduler",
     "MedianStoppingRule",

@@ -18,9 +18,9 @@ from tuneyard.tune.sweep.wandb_spaces import WandbDistribution
 
 MODEL_FREE = ("random", "grid")
 SEARCHES = (*MODEL_FREE, "optuna", "bayes", "hyperopt", "bohb")
-SCHEDULERS = ("fifo", "asha", "asha-promote", "hyperband", "bohb", "median", "pbt")
+SCHEDULERS = ("fifo", "asha", "asha-promote", "hyperband", "bohb", "median", "pbt", "freeze-thaw")
 
-_NEED_MAX_STEPS = ("asha-promote", "hyperband", "bohb", "pbt")
+_NEED_MAX_STEPS = ("asha-promote", "hyperband", "bohb", "pbt", "freeze-thaw")
 _ENDLESS = 2**40
 _PBT_INTERVALS = 5
 
@@ -154,6 +154,9 @@ class SweepOptions:
                 return schedulers.HyperBandScheduler(max_t=max_t)
             case "bohb":
                 return schedulers.HyperBandForBOHB(max_t=max_t)
+            case "freeze-thaw":  # It takes its seed from a random search.
+                seed = None if self.search in MODEL_FREE else self.seed
+                return schedulers.FreezeThawScheduler(max_t, seed)
             case "median":
                 return schedulers.MedianStoppingRule(by_step, grace_period=1)
             case "pbt":

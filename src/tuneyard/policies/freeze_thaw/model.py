@@ -1,0 +1,139 @@
+"""A Gaussian process over config and time, which forecasts each trial's loss at `max_t`."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sklearn
+from scipy.stats import norm
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Kernel, Matern
+from threadpoolctl import ThreadpoolController
+
+from tuneyard.policies.freeze_thaw.features import Vectors
+
+_PRIOR = (1.0, 0.5, 0.3, 1.0, 0.5, 0.5, 0.01)
+"""The medians of the kernel's weights, in the order in which `_CurveKernel` unpacks them."""
+_STEP_SIZE = 0.5
+_THREADS = ThreadpoolController()
+
+
+class Observation(NamedTuple):
+    """One point of a curve. Time is on a logarithmic scale, from 0 to 1 at `max_t`."""
+
+    trial: int
+    time: float
+    loss: float
+
+
+class Forecast(NamedTuple):
+    """Of the loss at `max_t`, in standard deviations above the best loss that has been seen."""
+
+    mean: Vectors
+    std: Vectors
+
+    def expected_improvement(self, margin: float) -> Vectors:
+        """Its logarithm, for an improvement by more than `margin`."""
+        z = np.maximum((-margin - self.mean) / self.std, -30)
+        return np.log(self.std * (z * norm.cdf(z) + norm.pdf(z)) + 1e-300)  # type: ignore[no-any-return]
+
+    def chance_to_improve(self) -> Vectors:
+        return norm.cdf(-self.mean / self.std)  # type: ignore[no-any-return]
+
+
+class CurveModel:
+    """Fitted to the curves of the trials whose configs are the rows of `configs`.
+
+    So few points cannot settle the kernel's parameters, and the likeliest ones are overconfident.
+    So they are sampled instead: each model takes one Metropolis step from those of the last.
+    """
+
+    def __init__(
+        self,
+        configs: Vectors,
+        points: Sequence[Observation],
+        parameters: Sequence[float],
+        rng: random.Random,
+    ) -> None:
+        """`parameters` are logarithms, relative to the prior's medians."""
+        self._configs = configs
+        seen = np.array(points)
+        self._inputs, self._losses = seen[:, :2], _standardised(seen[:, 2])
+        count = len(_PRIOR) + configs.shape[1]
+        last = list(parameters) if len(parameters) == count else [0.0] * count
+        moved = [each + (rng.random() < 3 / count) * rng.gauss(0, _STEP_SIZE) for each in last]
+        (old, old_score), (new, new_score) = self._fit(last), self._fit(moved)
+        is_accepted = new_score - old_score > -rng.expovariate(1)
+        self.parameters, self._process = (moved, new) if is_accepted else (last, old)
+
+    def forecast(self, new_configs: Vectors) -> Forecast:
+        """For the known trials, and then for a new trial with each of these configs."""
+        configs = np.vstack([self._configs, new_configs])
+        self._process.kernel_ = _CurveKernel(configs, self.parameters)
+        at_the_end = np.column_stack([np.arange(len(configs)), np.ones(len(configs))])
+        with _THREADS.limit(limits=1):
+            mean, std = self._process.predict(at_the_end, return_std=True)
+        return Forecast(mean - self._losses.min(), np.maximum(std, 1e-6))
+
+    def _fit(self, parameters: list[float]) -> tuple[Any, float]:
+        process = GaussianProcessRegressor(
+            _CurveKernel(self._configs, parameters),
+            alpha=1e-6 + _PRIOR[-1] * math.exp(parameters[len(_PRIOR) - 1]),
+            optimizer=None,
+        )
+        # One thread, since the other CPUs belong to the trials.
+        with _THREADS.limit(limits=1), sklearn.config_context(skip_parameter_validation=True):
+            process.fit(self._inputs, self._losses)
+        log_prior = -sum(each**2 for each in parameters) / 2
+        return process, process.log_marginal_likelihood_value_ + log_prior
+
+
+class _CurveKernel(Kernel):  # type: ignore[misc]
+    """A curve is the sum of three: one for all trials, one for similar configs, and its own.
+
+    The last two each have a level, whose effect grows with time, and a random walk. An input is a
+    trial's row in `configs`, and a time.
+    """
+
+    def __init__(self, configs: Vectors, parameters: Sequence[float]) -> None:
+        self.configs, self.parameters = configs, parameters
+        self._weights = _PRIOR * np.exp(parameters[: len(_PRIOR)])
+        lengths = 0.6 * math.sqrt(configs.shape[1] / 2) * np.exp(parameters[len(_PRIOR) :])
+        self._similarity = Matern(nu=1.5)(configs / lengths)
+
+    def __call__(self, X: Vectors, Y: Vectors | None = None, eval_gradient: bool = False) -> Any:
+        (rows, times), (other_rows, other_times) = X.T, (X if Y is None else Y).T
+        return self._covariance(rows[:, None], times[:, None], other_rows, other_times)
+
+    def diag(self, X: Vectors) -> Any:
+        return self._covariance(*X.T, *X.T)
+
+    def is_stationary(self) -> bool:
+        return False
+
+    def __sklearn_clone__(self) -> "_CurveKernel":
+        return self
+
+    def _covariance(self, i: Vectors, s: Vectors, j: Vectors, t: Vectors) -> Any:
+        shared, similar, own, growth, similar_walk, own_walk, _ = self._weights
+        walk = np.minimum(s, t)
+        level = (1 + growth * s) * ((1 + growth * t) / (1 + growth / 2) ** 2)
+        similarity = self._similarity[i.astype(int), j.astype(int)]
+        return (
+            shared * (1 + walk + s * t)
+            + similar * similarity * (level + similar_walk * walk)
+            + own * (i == j) * (level + own_walk * walk)
+        )
+
+
+def _standardised(losses: Vectors) -> Vectors:
+    """How bad the bad ones are does not matter, and would swamp the differences among the good."""
+    finite = losses[np.isfinite(losses)].clip(-1e100, 1e100)
+    if not finite.size:
+        return np.zeros_like(losses)
+    best, good, bad, worst = np.quantile(finite, [0, 0.3, 0.7, 1])
+    limits = (min(bad, best + 4 * (good - best)), bad, worst, best + 1)
+    clipped = losses.clip(best, next((limit for limit in limits if limit > best), best))
+    return (clipped - clipped.mean()) / (clipped.std() or 1)  # type: ignore[no-any-return]
