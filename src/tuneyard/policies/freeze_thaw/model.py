@@ -134,6 +134,6 @@ def _standardised(losses: Vectors) -> Vectors:
     if not finite.size:
         return np.zeros_like(losses)
     best, good, bad, worst = np.quantile(finite, [0, 0.3, 0.7, 1])
-    limits = (min(bad, best + 4 * (good - best)), bad, worst, best + 1)
+    limits = (min(bad, best + 3 * abs(good)), bad, worst, best + 1)
     clipped = losses.clip(best, next((limit for limit in limits if limit > best), best))
     return (clipped - clipped.mean()) / (clipped.std() or 1)  # type: ignore[no-any-return]
