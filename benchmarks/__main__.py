@@ -4,7 +4,18 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import commands, curves, decisions, growth, memory, overhead, packing, page, services, slurm
+from benchmarks import (
+    commands,
+    curves,
+    decisions,
+    growth,
+    memory,
+    overhead,
+    packing,
+    page,
+    services,
+    slurm,
+)
 
 BENCHMARKS = {
     "trials": overhead.trials,
@@ -24,12 +35,14 @@ BENCHMARKS = {
     "page": page.page,
     "slurm": slurm.slurm,
     "curves": curves.curves,
+    "choices": curves.choices,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--curves", type=Path, metavar="FILE", help="recorded learning curves")
+parser.add_argument("--curves", type=Path, nargs="+", metavar="FILE", help="recorded curves")
+parser.add_argument("--plot", type=Path, metavar="FILE", help="in curves: draw the result here")
 parser.add_argument("--sweep", type=Path, metavar="DIR", help="in page: keep its sweep here")
 parser.add_argument("--skip-ray-default", action="store_true", help="in trials, reports, pytorch")
 options = parser.parse_args()

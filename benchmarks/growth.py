@@ -25,7 +25,9 @@ def growth(options):
 
 
 def _compare(options, case, small, large):
-    sizes = {size: functools.partial(measure, sweep, case=case, size=size) for size in (small, large)}
+    sizes = {
+        size: functools.partial(measure, sweep, case=case, size=size) for size in (small, large)
+    }
     runs = paired(options.rounds, sizes)
     times = ratio(runs[large], runs[small])
     print(

@@ -1,5 +1,6 @@
 """Recorded learning curves, as tasks on which to compare searches."""
 
+import functools
 import json
 import math
 from dataclasses import dataclass
@@ -39,7 +40,11 @@ class Task:
 
     def rank(self, loss):
         """1 if no recorded config ever gets lower, 2 if one does, and so on."""
-        return 1 + sum(any(each < loss for each in curve) for curve in self.curves)
+        return 1 + int((self._bests < loss).sum())
+
+    @functools.cached_property
+    def _bests(self):
+        return np.array([np.fmin.reduce(curve) for curve in self.curves])
 
 
 def read(path: Path):
@@ -57,6 +62,12 @@ def read(path: Path):
         for record in records
     ]
     return Task.of(path.name.partition("_")[0], configs, curves)
+
+
+def made_up():
+    """For timing only."""
+    configs = np.random.default_rng(0).random((1000, 8))
+    return Task.of("made up", configs, [x[:4].std() + x[4] / np.arange(1, 51) for x in configs])
 
 
 def digits(count=300, epochs=50):

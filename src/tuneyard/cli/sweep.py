@@ -61,7 +61,9 @@ def sweep(
     ] = None,
     scheduler: Annotated[
         str | None,
-        _option("fifo, asha, asha-promote, hyperband, bohb, median or pbt.", "NAME", "fifo"),
+        _option(
+            "fifo, asha, asha-promote, freeze-thaw, hyperband, bohb, median or pbt.", "NAME", "fifo"
+        ),
     ] = None,
     max_steps: Annotated[
         int | None, _option("Stop a trial once it has given the metric this often.", "N")

@@ -22,6 +22,7 @@ from msgspec import Struct, msgpack
 from tuneyard.common import big_ints
 from tuneyard.common.public_names import STORED_MODULE, public_name
 from tuneyard.common.state import Stateful, UserState, is_built_in
+from tuneyard.model.trial import Trial
 from tuneyard.store import optuna_objects, pickles
 
 _MAX_READABLE = 500
@@ -349,7 +350,7 @@ _signature: Callable[[Any], inspect.Signature] = functools.cache(inspect.signatu
 def _constructor(value: Any) -> str | None:
     """The public name of the value's class, if the value can be stored as a call of that class."""
     kind = type(value)
-    if not is_built_in(value) or kind is UserState:
+    if not is_built_in(value) or kind in (UserState, Trial):
         return None
     # Dataclasses and named tuples have `__match_args__`, and an attribute for each argument.
     if not (hasattr(kind, "_arguments") or hasattr(kind, "__match_args__")):

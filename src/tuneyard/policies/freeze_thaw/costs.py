@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import deque
 from enum import Enum, auto
 
 from tuneyard.model.trial import Trial
@@ -28,11 +28,11 @@ class SwitchCosts:
     """
 
     def __init__(self) -> None:
-        self._seconds: dict[Switch, deque[tuple[float, float]]] = defaultdict(_recent)
+        self._seconds = {kind: deque[tuple[float, float]](maxlen=_REMEMBERED) for kind in Switch}
         """Each with the steps that were taken in that time."""
-        self._step_seconds: deque[float] = _recent()
+        self._step_seconds = deque[float](maxlen=_REMEMBERED)
         self._began: dict[Trial, tuple[Switch | None, float]] = {}
-        self._pauses: deque[float] = _recent()
+        self._pauses: dict[Trial, float] = {}
         """When each trial was paused whose place has yet to be taken."""
 
     def in_steps(self, kind: Switch) -> float:
@@ -47,16 +47,19 @@ class SwitchCosts:
     def going_on(self, trial: Trial) -> None:
         self._began[trial] = None, time.monotonic()
 
-    def making_room(self) -> None:
-        self._pauses.append(time.monotonic())
+    def making_room(self, trial: Trial) -> None:
+        self._pauses[trial] = time.monotonic()
+
+    def left_idle(self) -> None:
+        self._pauses.clear()
 
     def added(self, trial: Trial) -> None:
         """One that takes no other's place is not timed: it may wait for imports, or for a node."""
         if self._pauses:
-            self._began[trial] = Switch.NEW, self._pauses.pop()
+            self._began[trial] = Switch.NEW, self._pauses.popitem()[1]
 
     def resumed(self, trial: Trial, kind: Switch, is_typical: bool) -> None:
-        began = self._pauses.pop() if self._pauses else time.monotonic()
+        began = self._pauses.popitem()[1] if self._pauses else time.monotonic()
         if is_typical:
             self._began[trial] = kind, began
 
@@ -70,7 +73,4 @@ class SwitchCosts:
 
     def forget(self, trial: Trial) -> None:
         self._began.pop(trial, None)
-
-
-def _recent() -> deque:  # type: ignore[type-arg]
-    return deque(maxlen=_REMEMBERED)
+        self._pauses.pop(trial, None)

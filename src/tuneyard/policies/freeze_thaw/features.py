@@ -9,12 +9,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from tuneyard.common.nested import Config, KeyPath, children, lookup, replace, search
+from tuneyard.common.nested import Config, KeyPath, children, lookup, search
 from tuneyard.model.trial import Trial
-from tuneyard.search.domains import Function, draw_from
-from tuneyard.search.space import Grid, is_domain, resolve, variables
+from tuneyard.search.domains import draw_from
+from tuneyard.search.space import Grid, resolve, variables
 
 Vectors = NDArray[np.float64]
 
@@ -26,16 +26,6 @@ _MAX_CHOICES = 12
 
 def draw(space: Config, rng: random.Random) -> Config:
     return resolve(space, lambda _, domain, config: draw_from(domain, rng, config))
-
-
-def draw_near(space: Config, config: Config, rng: random.Random) -> Config:
-    """Keep about three quarters of the config's values. A `sample_from` is called again."""
-    for path, domain in list(search(space, is_domain)):
-        if rng.random() < 0.75 and not isinstance(domain, Function):
-            with contextlib.suppress(LookupError, TypeError, NotImplementedError):
-                if domain.is_valid(value := lookup(config, path)):
-                    space = replace(space, path, value)
-    return draw(space, rng)
 
 
 class Features:
@@ -75,11 +65,13 @@ class Features:
 
     def of(self, configs: list[Config]) -> Vectors:
         rows = [dict(self._leaves(config)) for config in configs]
-        columns = []
+        columns: list[ArrayLike] = []
         for path, (values, quantiles) in self._scales.items():
             found = [v if isinstance(v := row.get(path), float) else math.nan for row in rows]
             columns.append(np.nan_to_num(np.interp(found, values, quantiles), nan=0.5))
-        columns += [[0.5 * (row.get(path) == label) for row in rows] for path, label in self._labels]
+        columns += [
+            [0.5 * (row.get(path) == label) for row in rows] for path, label in self._labels
+        ]
         return np.array(columns, float).reshape(self.width, len(rows)).T
 
     def _leaves(self, config: Config) -> Iterator[tuple[KeyPath, float | str]]:
@@ -95,8 +87,9 @@ def _is_leaf(value: Any) -> bool:
 
 
 def _number_or_label(value: Any) -> float | str:
-    if isinstance(value, Real) and abs(value) < 1e300:
-        return float(value)
+    if isinstance(value, Real):
+        with contextlib.suppress(OverflowError):
+            return float(value) if math.isfinite(value) else repr(value)
     if isinstance(value, str | None):
         return repr(value)
     # Not its repr, which may hold an address that a restore changes.

@@ -66,7 +66,8 @@ class CurveModel:
         moved = [each + (rng.random() < 3 / count) * rng.gauss(0, _STEP_SIZE) for each in last]
         (old, old_score), (new, new_score) = self._fit(last), self._fit(moved)
         is_accepted = new_score - old_score > -rng.expovariate(1)
-        self.parameters, self._process = (moved, new) if is_accepted else (last, old)
+        self.parameters: list[float] = moved if is_accepted else last
+        self._process = new if is_accepted else old
 
     def forecast(self, new_configs: Vectors) -> Forecast:
         """For the known trials, and then for a new trial with each of these configs."""

@@ -9,12 +9,11 @@ import numpy as np
 from tuneyard.common.nested import Config
 from tuneyard.model.trial import Trial
 from tuneyard.policies.freeze_thaw.curves import RUNGS, Curve
-from tuneyard.policies.freeze_thaw.features import Features, draw, draw_near
+from tuneyard.policies.freeze_thaw.features import Features, draw
 from tuneyard.policies.freeze_thaw.model import CurveModel, Observation
 
 _CANDIDATES = 10
 """Few, since a model of so few curves is a poor guide, and a thorough search of it gets trapped."""
-_NEAR = 0
 
 
 class Outlook:
@@ -44,11 +43,13 @@ class Outlook:
         self._margin = 10 ** rng.uniform(-2, 0)
         typical = features.sample[rng.sample(range(len(features.sample)), _CANDIDATES)]
         forecast = self._model.forecast(typical)
-        self._gains = forecast.expected_improvement(self._margin).tolist()
-        self._chances = forecast.chance_to_improve().tolist()
-        self.gain_of_new = max(self._gains[len(curves) :])
+        self._gains: list[float] = forecast.expected_improvement(self._margin).tolist()
+        self._chances: list[float] = forecast.chance_to_improve().tolist()
 
-    def gain(self, trial: Trial) -> float:
+    def gain(self, trial: Trial | None) -> float:
+        """None stands for a new trial."""
+        if trial is None:
+            return max(self._gains[len(self._rows) :])
         return self._gains[self._rows[trial]] if trial in self._rows else -math.inf
 
     def chance(self, trial: Trial) -> float:
@@ -56,14 +57,12 @@ class Outlook:
         return self._chances[self._rows[trial]] if trial in self._rows else 0.0
 
     def propose(self, space: Config, rng: random.Random) -> Config:
+        """The best of a few random configs. One that has been tried comes last."""
         configs = [draw(space, rng) for _ in range(_CANDIDATES)]
-        if rng.random() < _NEAR:
-            best = sorted(self._curves, key=lambda trial: self._curves[trial].loss)[:5]
-            configs += [draw_near(space, rng.choice(best).config, rng) for _ in range(_CANDIDATES)]
         vectors = self._features.of(configs)
         gains = self._model.forecast(vectors).expected_improvement(self._margin)[-len(configs) :]
         is_new = ~(vectors[:, None] == self._configs).all(axis=2).any(axis=1)
-        return configs[np.lexsort((gains, is_new))[-1]]
+        return configs[int(np.lexsort((gains, is_new))[-1])]
 
 
 def _points(curve: Curve, progress: Callable[[float], float]) -> Iterator[tuple[float, float]]:

@@ -25,14 +25,13 @@ _RESOLUTION = 50
 """The shortest turn is about this part of `max_t`."""
 _TURN = 0.2
 """A longer turn adds this part to the steps that the trial has taken."""
-_TURN_PER_COST = 2
 _LOW_RUNGS = 3
 _RUNG_SHARE = 0.3
 """Of all steps, the most that may go to new trials, and to those at each of the next two rungs.
 
 Short curves are the least certain, and so would always seem to promise the most.
 """
-_HOPELESS = 0.1
+_HOPELESS = 0.05
 """When no new trial can come, the chance to become the best that a trial needs in order to run."""
 
 
@@ -62,21 +61,33 @@ class FreezeThawScheduler(RankingScheduler):
         if switch_cost is not None:
             check_number("switch_cost", switch_cost)
             if not 0 <= switch_cost < math.inf:
-                raise ValueError(f"switch_cost must be a number of steps from 0, not {switch_cost}.")
+                raise ValueError(
+                    f"switch_cost must be a number of steps from 0, not {switch_cost}."
+                )
         self._max_t, self._seed, self._switch_cost = max_t, seed, switch_cost
-        self._entropy = seed
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._entropy = self._seed
         self._rows: Table[Trial, tuple[object, ...]] = Table()
-        self._first_step: float = max_t
+        self._first_step: float = self._max_t
         """The earliest at which a trial has reported the metric."""
         self._steps_by_rung = [0.0] * (_LOW_RUNGS + 1)
         self._turns = 0
         self._kernel: list[float] = []
-        self._start_afresh()
+        self._curves, self._costs = Curves(self._rows), SwitchCosts()
+        self._features: Features | None = None
+        self._outlook: Outlook | None = None
+        self._resumed: Trial | None = None
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        self._start_afresh()  # Its curves may be of another experiment's trials.
+        return super().set_search_properties(metric, mode)
 
     def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
         self._curves[trial] = Curve()
         self._costs.added(trial)
-        self._give_turn(trial, self._cost(Switch.NEW))
+        self._give_turn(trial)
 
     def on_trial_result(self, tune_controller: Controller, trial: Trial, result: Metrics) -> str:
         step, curve = self._time(result), self._record(trial, result)
@@ -85,28 +96,30 @@ class FreezeThawScheduler(RankingScheduler):
         if curve is None:
             return self.CONTINUE
         if curve.misses > 1:
-            self._curves[trial] = curve._replace(is_final=True)
+            self._curves[trial], self._outlook = curve._replace(is_final=True), None
             return self.STOP
         if trial.paused:  # It could not pause, so it is judged as ASHA would judge it.
+            self._costs.forget(trial)
             has_saved = trial.can_resume and result.get("should_checkpoint")
             return self.CONTINUE if has_saved or self._curves.is_promising(trial) else self.STOP
         if curve.step >= curve.due and not curve.misses:
             paused = list(filter(Trial.is_resumable, tune_controller.paused_trials()))
-            if self._choose(tune_controller, [trial, *paused]) is not trial:
-                self._costs.making_room()
+            may_add = not tune_controller.spent
+            if self._choose(tune_controller, [trial, *paused], may_add) is not trial:
+                self._costs.making_room(trial)
                 return self.PAUSE
-            self._give_turn(trial, 0)
+            self._give_turn(trial)
         self._costs.going_on(trial)
         return self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         curve = self._record(trial, result) or self._curves[trial]
         if trial.ending is not EndReason.SCHEDULER or curve.step >= self._max_t:
-            self._curves[trial] = curve._replace(is_final=True)
+            self._curves[trial], self._outlook = curve._replace(is_final=True), None
         self._costs.forget(trial)
 
     def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
-        """One that fails before its first result counts as the worst, so that few like it follow."""
+        """One that fails before its first result counts as the worst, so that few follow it."""
         if not self._curves[trial].step:
             self._curves[trial], self._outlook = Curve(step=1, is_final=True), None
         self._costs.forget(trial)
@@ -121,15 +134,19 @@ class FreezeThawScheduler(RankingScheduler):
         if not (controller.stalled or controller.has_room()):
             return None
         paused = list(filter(Trial.is_resumable, controller.paused_trials()))
-        if not controller.spent and controller.is_full() and self._free_budget(controller, paused):
+        is_full = not controller.spent and controller.is_full()
+        if is_full and self._free_budget(controller, paused):
             return None
+        may_add = not (controller.spent or controller.stalled or is_full)
         ready = paused if controller.stalled else list(filter(controller.could_resume, paused))
-        if ready and (chosen := self._choose(controller, ready)):
+        if ready and (chosen := self._choose(controller, ready, may_add)):
             kind = Switch.PARKED if controller.is_parked(chosen) else Switch.STORED
             self._costs.resumed(chosen, kind, is_typical=not _steps_to_repeat(controller, chosen))
-            self._give_turn(chosen, self._cost_to_resume(controller, chosen))
+            self._give_turn(chosen)
             self._resumed = chosen
             return chosen
+        if not may_add:
+            self._costs.left_idle()
         for trial in paused if controller.stalled else ():
             controller.stop_trial(trial)
         return None
@@ -139,8 +156,9 @@ class FreezeThawScheduler(RankingScheduler):
         return f"{type(self).__name__}: {self._turns} turns; a switch costs, in steps: {costs}"
 
     def set_state(self, state: Any) -> None:
-        super().set_state(state)
         self._start_afresh()
+        super().set_state(state)
+        self._curves = Curves(self._rows)
 
     def _propose(self, controller: Controller, space: Config, drawn: Config, seed: int) -> Config:
         from tuneyard.policies.freeze_thaw.features import draw
@@ -156,12 +174,6 @@ class FreezeThawScheduler(RankingScheduler):
         for trial in [each for each in self._curves if each.trial_id == trial_id]:
             self._curves[trial], self._outlook = Curve(), None
 
-    def _start_afresh(self) -> None:
-        self._curves, self._costs = Curves(self._rows), SwitchCosts()
-        self._features: Features | None = None
-        self._outlook: Outlook | None = None
-        self._resumed: Trial | None = None
-
     def _record(self, trial: Trial, result: Metrics) -> Curve | None:
         """None if the result has no metric, or is of no new step."""
         step, merit, curve = self._time(result), self._merit(result), self._curves[trial]
@@ -170,24 +182,30 @@ class FreezeThawScheduler(RankingScheduler):
         self._costs.reported(trial, step - curve.step)
         self._first_step = min(self._first_step, step)
         self._curves[trial] = curve = curve.extended(step, -merit, self._progress(step))
-        self._outlook = None
+        if step >= curve.due:
+            self._outlook = None
         return curve
 
-    def _choose(self, controller: Controller, trials: list[Trial]) -> Trial | None:
-        """None for a new trial or, if none can come, when none of these is worth running."""
-        may_add = not (controller.spent or controller.stalled or controller.is_full())
+    def _choose(self, controller: Controller, trials: list[Trial], may_add: bool) -> Trial | None:
+        """None for a new trial or, if none may be added, when none of these is worth running."""
         if may_add and self._is_starting():
             return None
         outlook = self._look_ahead(controller)
+        trials = [trial for trial in trials if not trial.ending]
         if controller.spent:
             trials = [t for t in trials if outlook.chance(t) > _HOPELESS or t is outlook.leader]
-        scores: dict[Trial | None, float] = {
-            trial: outlook.gain(trial) + self._discount(trial, self._cost_to_resume(controller, trial))
-            for trial in trials
-        }
+        costs: dict[Trial | None, float] = {t: self._cost_to_resume(controller, t) for t in trials}
         if may_add:
-            scores[None] = outlook.gain_of_new + self._discount(None, self._cost(Switch.NEW))
-        return max(scores, key=lambda each: (self._is_in_share(each), scores[each]), default=None)
+            costs[None] = self._cost(Switch.NEW)
+        least_switch = min((costs[t] for t in costs if t is None or t.paused), default=0)
+
+        def merit(trial: Trial | None) -> tuple[bool, float]:
+            steps, is_running = self._turn_length(trial), trial and not trial.paused
+            is_allowed = self._is_in_share(trial) or bool(is_running and least_switch > steps)
+            # Of a turn's time, only this part goes on training.
+            return is_allowed, outlook.gain(trial) + math.log(steps / (steps + costs[trial]))
+
+        return max(costs, key=merit, default=None)
 
     def _look_ahead(self, controller: Controller) -> "Outlook":
         from tuneyard.policies.freeze_thaw.features import Features
@@ -223,19 +241,15 @@ class FreezeThawScheduler(RankingScheduler):
             controller.stop_trial(max(poor, key=lambda trial: self._curves[trial].loss))
         return bool(poor)
 
-    def _give_turn(self, trial: Trial, cost: float) -> None:
-        curve, steps = self._curves[trial], self._turn_length(trial, cost)
+    def _give_turn(self, trial: Trial) -> None:
+        curve, steps = self._curves[trial], self._turn_length(trial)
         self._curves[trial] = curve._replace(due=curve.step + steps)
-        self._steps_by_rung[self._rung(trial)] += min(steps, self._max_t - curve.step) + cost
+        self._steps_by_rung[self._rung(trial)] += min(steps, self._max_t - curve.step)
         self._turns += 1
 
-    def _turn_length(self, trial: Trial | None, cost: float) -> float:
+    def _turn_length(self, trial: Trial | None) -> float:
         taken = self._curves[trial].step if trial else 0
-        return max(self._shortest_turn(), int(_TURN * taken), int(_TURN_PER_COST * cost))
-
-    def _discount(self, trial: Trial | None, cost: float) -> float:
-        """The logarithm of the part of a shortest turn's time that would go on training."""
-        return -math.log1p(cost / self._turn_length(trial, 0))
+        return max(self._shortest_turn(), int(_TURN * taken))
 
     def _cost(self, kind: Switch) -> float:
         return self._costs.in_steps(kind) if self._switch_cost is None else self._switch_cost
@@ -268,7 +282,6 @@ class FreezeThawScheduler(RankingScheduler):
         return math.log(step / start) / math.log(self._max_t / start)
 
     def _rng(self, purpose: str) -> random.Random:
-        """It depends only on what is saved, so a restore goes on as the run would have."""
         return random.Random(f"{self._entropy}/{purpose}/{self._turns}")
 
 
