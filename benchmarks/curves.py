@@ -22,7 +22,7 @@ def curves(options):
     print(f"The best validation loss after {FULL_RUNS} full runs' steps, over {SEEDS} seeds:")
     print(f"median (quartiles), and mean rank. {PEER} has {HANDICAP} times the steps.")
     outcomes = []
-    for task in map(tasks.read, options.curves) if options.curves else [tasks.digits()]:
+    for task in [*map(tasks.read, options.curves or ()), tasks.digits()]:
         outcomes.append((task, histories := _compare(task)))
         print(task.name)
         best = {method: [each[-1] for each in histories[method]] for method in METHODS}

@@ -64,7 +64,6 @@ def test_it_trains_the_best_to_the_end_in_a_fraction_of_the_steps(sweep, folder,
     assert results.num_terminated == 25
     assert steps(results)[rates.index(max(rates))] == max(steps(results)) == 30
     assert sum(steps(results)) < 25 * 30 / 3
-    assert statistics.median(rates[8:]) > 0.7  # Random ones would lie around 0.5.
     assert most_at_once(folder, "running") == 2
     assert repeated_steps(space["log"]) == restarts(space["log"]) == 0
 
@@ -79,6 +78,7 @@ def test_a_seed_repeats_the_search_and_a_costly_switch_is_made_less_often(sweep,
 
     tuneyard.init(num_cpus=1)
     configs, switches = run("first", used := free(20, seed=1))
+    assert statistics.median(abs(x - 0.3) for x in configs[5:]) < 0.15  # It is 0.25 at random.
     assert run("again", used) == (configs, switches)
     assert run("costly", FreezeThawScheduler(20, 1, switch_cost=1000))[1] < switches / 2
 

@@ -137,4 +137,6 @@ def _standardised(losses: Vectors) -> Vectors:
     best, good, bad, worst = np.quantile(finite, [0, 0.3, 0.7, 1])
     limits = (min(bad, best + 3 * abs(good)), bad, worst, best + 1)
     clipped = losses.clip(best, next((limit for limit in limits if limit > best), best))
-    return (clipped - clipped.mean()) / (clipped.std() or 1)  # type: ignore[no-any-return]
+    # A first small step away from chance says much, and the power makes it count for more.
+    warped = -((clipped.max() - clipped) ** 0.6)
+    return (warped - warped.mean()) / (warped.std() or 1)  # type: ignore[no-any-return]
