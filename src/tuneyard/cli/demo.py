@@ -1,12 +1,11 @@
 """`tuneyard demo`. The sweep itself is in demo_sweep.py."""
 
-import importlib.util
 from typing import Annotated
 
 import typer
 
 from tuneyard.cli.arguments import StoragePath
-from tuneyard.cli.output import exit_on_error, fail
+from tuneyard.cli.output import exit_on_error
 
 
 def demo(
@@ -14,8 +13,6 @@ def demo(
     storage_path: StoragePath = None,
 ) -> None:
     """Tune a neural network on the handwritten digits that come with scikit-learn."""
-    if importlib.util.find_spec("sklearn") is None:
-        fail("The demo needs scikit-learn: pip install scikit-learn, or tuneyard's demo extra.")
     from tuneyard.cli import demo_sweep
 
     with exit_on_error():
