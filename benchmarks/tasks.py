@@ -93,7 +93,7 @@ def digits(count=300, epochs=50):
         curves.append([])
         with threadpool_limits(1):
             for _ in range(epochs):
-                chances = network.partial_fit(train, known, range(10)).predict_proba(test)
+                chances = network.partial_fit(train, known, classes=range(10)).predict_proba(test)
                 right = chances[np.arange(len(test)), hidden]
                 curves[-1].append(float(-np.log(right + 1e-15).mean()))
     return Task.of("digits", configs, curves)

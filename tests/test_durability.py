@@ -374,6 +374,15 @@ def test_what_a_callback_adds_to_a_result_is_kept(sweep, folder):
     assert tune.Tuner.restore(folder, train).get_results()[0].metrics["double"] == 6
 
 
+def test_a_trial_may_delete_its_own_folder(sweep):
+    def train(config):
+        tune.report({"loss": 1})
+        shutil.rmtree(os.getcwd(), ignore_errors=True)
+        tune.report({"loss": 2})
+
+    assert history(sweep(train)[0], "loss") == [1, 2]
+
+
 def test_a_trials_own_files_do_not_clash_with_ours(sweep):
     def train(config):
         os.mkdir("checkpoint_000000")

@@ -25,6 +25,7 @@ from tuneyard.policies.freeze_thaw import costs
 from tuneyard.policies.freeze_thaw.costs import Switch, SwitchCosts
 from tuneyard.tune.schedulers import FreezeThawScheduler, ResourceChangingScheduler
 from tuneyard.tune.search import BasicVariantGenerator
+from tuneyard.tune.search.optuna import OptunaSearch
 
 LOW, HIGH = {"metric": "loss", "mode": "min"}, {"metric": "score", "mode": "max"}
 RATES = {"rate": tune.uniform(0, 1)}
@@ -111,6 +112,22 @@ def test_it_gives_up_curves_that_diverge_and_goes_on_past_failures(sweep):
     assert (taken["good"], taken["nan"], results.num_errors) == (10, 2, 1)
     assert taken["late"] >= 2
     assert max(taken["inf"], taken["huge"]) <= 4
+
+
+@pytest.mark.parametrize("end", [math.nan, None], ids=["diverges", "fails"])
+def test_the_next_best_is_trained_to_the_end_if_the_best_is_lost(sweep, end):
+    def train(config):
+        for step in itertools.count(1):
+            is_lost = config["x"] == 0 and step > 5
+            tune.report({"loss": float(end if is_lost else config["x"] + 1 / step)})
+
+    results = sweep(train, {"x": tune.grid_search([0, 5, 9])}, scheduler=free(12), **LOW)
+    assert steps(results)[1] == 12
+
+
+def test_a_searcher_that_would_learn_too_late_gets_a_warning(sweep):
+    with pytest.warns(UserWarning, match="OptunaSearch learns from trials that have ended"):
+        sweep(climb, RATES, scheduler=free(2), search_alg=OptunaSearch(), **HIGH)
 
 
 @dataclass

@@ -60,11 +60,19 @@ def test_a_process_is_not_reused_after_a_failure_or_with_something_left_running(
         tune.report({"child": child})
         if config["does"] == "thread":
             threading.Thread(target=threading.main_thread().join).start()
+        if config["does"] == "daemon":
+            threading.Thread(target=report_and_stay, daemon=True).start()
+            wait_until(lambda: CALLS)
         assert config["does"] != "fail"
 
-    space = {"does": tune.grid_search(["", "fail", "", "child", "", "thread", ""])}
+    def report_and_stay():
+        tune.report({})
+        CALLS.append("reported")
+        threading.Event().wait()
+
+    space = {"does": tune.grid_search(["", "fail", "", "child", "", "thread", "daemon", ""])}
     results = sweep(train, space, **IN_TURN)
-    assert processes(results) == [0, 0, 1, 1, 2, 2, 3]
+    assert processes(results) == [0, 0, 1, 1, 2, 2, 3, 4]
     assert len(results.errors) == 1
     assert not is_running(results[3].metrics["child"])
 
@@ -144,7 +152,7 @@ class Resetting(Counter):
     ("kind", "calls"),
     [
         (Counter, "setup 1 cleanup 1 setup 2 cleanup 2 setup 3 cleanup 3 setup -1 cleanup -1"),
-        (Resetting, "setup 1 reset 2 reset 3 cleanup 3 setup 3 reset -1 cleanup -1"),
+        (Resetting, "setup 1 reset 2 reset 3 cleanup 2 setup 3 reset -1 cleanup -1"),
     ],
 )
 def test_a_class_is_reset_if_it_can_be_and_is_always_cleaned_up(sweep, tmp_path, kind, calls):
@@ -155,6 +163,41 @@ def test_a_class_is_reset_if_it_can_be_and_is_always_cleaned_up(sweep, tmp_path,
     for result in results:
         assert history(result, "score") == [n * result.config["rate"] for n in range(1, 7)]
         assert result.metrics["id"] == result.metrics["trial_id"]
+
+
+def test_a_late_cleanup_belongs_to_its_own_trial_and_fails_no_other(sweep, caplog):
+    class Declines(tune.Trainable):
+        def step(self):
+            CALLS.append(self.trial_id)
+            return {"calls": len(CALLS), "done": True}
+
+        def reset_config(self, new_config):
+            pass
+
+        def cleanup(self):
+            Path(self.logdir, "model").write_text(f"{self.config['n']} {Path.cwd()}")
+            raise ValueError("no room")
+
+    results = sweep(Declines, {"n": tune.grid_search([0, 1])}, **IN_TURN)
+    assert not results.errors
+    for n, result in enumerate(results):
+        assert Path(result.path, "model").read_text() == f"{n} {result.path}"
+        assert result.metrics["calls"] == n + 1
+    for warning in ("did not return True", "cleanup() raised ValueError", "last cleanup"):
+        assert warning in caplog.text
+
+
+def test_each_setup_gets_fresh_parameters(sweep):
+    class Appends(tune.Trainable):
+        def setup(self, config, data):
+            data.append(0)
+            self.data = data
+
+        def step(self):
+            return {"data": self.data, "done": True}
+
+    given = tune.with_resources(tune.with_parameters(Appends, data=[]), {"cpu": 1})
+    assert [each.metrics["data"] for each in sweep(given, num_samples=2, **IN_TURN)] == [[0]] * 2
 
 
 def test_pbt_moves_its_population_through_one_instance(sweep, tmp_path):

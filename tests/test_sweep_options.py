@@ -1,6 +1,8 @@
 """`tuneyard sweep`: its options, and whole sweeps from the command line."""
 
+import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -108,6 +110,16 @@ def test_every_scheduler_finds_the_best(scheduler):
     assert not results().errors
     assert history(results()[0], "loss") == [1] * 4 or scheduler == "pbt"
     assert results().get_best_result().metrics["loss"] <= 1 or scheduler == "pbt"
+
+
+def test_the_best_at_any_step_is_named_too_if_it_has_overfitted():
+    command = "sh", "-c", "echo loss=$1; echo loss=$((9 - $1))", "sh", "{x}"
+    options = "--param=x=1,4", "--scheduler=freeze-thaw", "--max-steps=1", "--name=s"
+    assert "any step" not in cli("sweep", *options, *BEST, "--", *command)
+    output = cli("sweep", *options, "--max-steps=2", "--fresh", *BEST, "--", *command)
+    assert re.search(r"Best trial: \w+1, .*\n.*\nBest at any step: \w+0, with loss=1\n", output)
+    best = json.loads(cli("best", "tuneyard_results/s", "--any-step", "--json"))
+    assert (best["config"], best["score"]) == ({"x": 1}, 1)
 
 
 def test_a_model_chooses_among_the_values_of_a_grid():

@@ -22,6 +22,7 @@ from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.start_queue import StartQueue
 from tuneyard.agent.templates.manager import Templates
 from tuneyard.agent.templates.messages import AttemptId
+from tuneyard.common.notices import warn
 from tuneyard.core.lifecycle import Footprint, Outcome
 from tuneyard.core.resources import Share
 from tuneyard.model.trial import Failure
@@ -174,7 +175,9 @@ class Agent:
         try:
             while self._idle and not self._attempts:
                 self._idle.dismiss_overdue(math.inf)
-                self.poll(_CHECK_INTERVAL)
+                for message in self.poll(_CHECK_INTERVAL):
+                    if isinstance(message, messages.AgentWarning):  # No driver listens any more.
+                        warn(message.text)
         finally:
             self._templates.close()
             self._suspender.close()
@@ -206,7 +209,7 @@ class Agent:
         )
         if self._program.echo:
             attempt.followers = list(map(logs.LogFollower, attempt.logs))
-        if last := self._idle and self._idle.take(attempt):
+        if last := self._idle.take(attempt):
             attempt.process_id, attempt.channel = last.process_id, last.channel
             attempt.mask, attempt.tracker.pid = last.mask, last.tracker.pid
         self._attempts[attempt.id] = self._by_process[attempt.process_id] = attempt
@@ -257,8 +260,8 @@ class Agent:
             self._selector.remove(attempt.channel)
         if attempt.id in self._attempts:
             self._conclude(attempt, code)
-        else:
-            self._idle.exited(attempt)
+        elif warning := self._idle.exited(attempt, code):
+            self._outbox.append(messages.AgentWarning(warning, "cleanup"))
 
     def _conclude(self, attempt: Attempt, code: int | None) -> None:
         del self._attempts[attempt.id]

@@ -46,10 +46,15 @@ class IdleProcesses:
         for last in [last for last, until in self._waiting.items() if now >= until]:
             self._dismiss(last)
 
-    def exited(self, last: Attempt) -> None:
-        if last in self._waiting:
+    def exited(self, last: Attempt, code: int | None) -> str | None:
+        """Returns a warning if it did not end well. Its trial is over, and so does not fail."""
+        if was_waiting := last in self._waiting:
             self._dismiss(last)
         self._leaving.remove(last)
+        if was_waiting or not code:
+            return None
+        how = "took too long" if time.monotonic() >= last.deadline else "failed"
+        return f"The last cleanup of a reused process {how}. See {last.logs[-1]}."
 
     def _dismiss(self, last: Attempt) -> None:
         del self._waiting[last]

@@ -20,6 +20,9 @@ def best(
         Mode | None,
         typer.Option(help="Whether lower or higher wins.", show_default="the experiment's"),
     ] = None,
+    any_step: Annotated[
+        bool, typer.Option("--any-step", help="Rank by each trial's best value, not its last.")
+    ] = False,
 ) -> None:
     """Show the trial with the best last score: its config, its checkpoint and its command."""
     from tuneyard.model.ranking import ranked
@@ -34,7 +37,7 @@ def best(
         hint = f" Its trials report {reported}." if reported else ""
         if not (metric and direction):
             fail(f"Say what is best, as in --metric loss --mode min.{hint}")
-        scores = view.scores(metric)
+        scores = view.best_scores(metric, direction) if any_step else view.scores(metric)
     if not (order := ranked(scores, direction)):
         fail(f"No trial of {view.storage} has a score for {metric}.{hint}")
     data = _as_data(order[0], metric, scores[order[0]])

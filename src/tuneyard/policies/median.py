@@ -67,7 +67,9 @@ class MedianStoppingRule(RankingScheduler):
 
     def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
         no_new_trials = tune_controller.spent or tune_controller.stalled
-        for trial in tune_controller.paused_trials() if no_new_trials or self._gave_way else ():
+        if not (no_new_trials or self._gave_way):
+            return None
+        for trial in tune_controller.paused_trials():
             if trial.is_resumable() and (no_new_trials or trial.trial_id not in self._demoted):
                 return trial
         return None

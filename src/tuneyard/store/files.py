@@ -57,8 +57,11 @@ class ResultFiles:
             writer.writerow(_cells(self.columns))
         self.stale |= not all(row.keys() <= self.columns.keys() for row in rows)
         writer.writerows(_cells(map(row.get, self.columns)) for row in rows)
-        self._write(PROGRESS_FILE, table.getvalue())
-        self._write(RESULTS_FILE, "".join(itertools.starmap(self._lines.line, results)))
+        try:
+            self._write(PROGRESS_FILE, table.getvalue())
+            self._write(RESULTS_FILE, "".join(itertools.starmap(self._lines.line, results)))
+        except FileNotFoundError:  # The trial has deleted its folder.
+            self.stale = True
 
     def close(self) -> None:
         """If the trial has written a file of the same name, move that aside and mark ours stale."""

@@ -36,8 +36,8 @@ def main(
                 *_start_session(channel, program, imports, trials, *received), trials
             )
             received = _await_assignment(channel) if ended.stays else None
-        status = int(ended.outcome is Outcome.RAISED)
         trials.close()
+        status = int(ended.outcome is Outcome.RAISED)
         exiting.run_exit_handlers()
     except Dismissed:  # A worker was stopped while it waited for the others to start.
         status = 0
@@ -94,7 +94,7 @@ def _run_attempt(session: Session, main: Callable[[], None], trials: runner.Runn
     if os.getpid() != session.pid:
         return ended
     is_reusable = program.reuses_processes and not ended.failure and session.may_stay()
-    if is_reusable and trials.can_run_another():
+    if is_reusable and trials.can_run_another(session):
         exiting.flush_output()
         if session.share.gpus:
             memory.release_gpu_cache()

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +24,7 @@ from tuneyard.system import processes
 from tuneyard.trial import own_ray
 from tuneyard.trial import trainable as classes
 from tuneyard.trial.memory import ran_out_of
-from tuneyard.trial.messages import Ended
+from tuneyard.trial.messages import Ended, TrialWarning
 from tuneyard.trial.program import Program, read_payload
 from tuneyard.trial.progress import Counted
 from tuneyard.trial.session import Dismissed, Session
@@ -59,8 +59,9 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._function: Callable[[Config], Any] | None = None
+        self._trainable: Any = None
         self._instance: classes.Trainable | None = None
+        self._last_session: Session | None = None
 
     def run(self, session: Session) -> None:
         if len(session.share.bundles) > 1:
@@ -68,18 +69,20 @@ class Runner:
         try:
             self._train(session)
         finally:
+            self._last_session = session
             was_dismissed = isinstance(sys.exception(), Dismissed)
             if not (was_dismissed and self._can_reset() and session.may_stay()):
                 self.close()
             session.save_unreported()  # After an error too, so that a retry goes on from it.
 
-    def can_run_another(self) -> bool:
+    def can_run_another(self, session: Session) -> bool:
         """Not if the trial has left something running, other than for the instance that is kept."""
         if self._instance is not None:
             return True
         ray = sys.modules.get("ray._private.worker")
-        main = threading.main_thread()
-        has_threads = any(not (each.daemon or each is main) for each in threading.enumerate())
+        others = set(threading.enumerate()) - {threading.main_thread()}
+        # Many libraries leave a daemon thread, which does no harm unless it reports.
+        has_threads = any(not each.daemon or each.ident in session.reporters for each in others)
         return not (has_threads or processes.children() or (ray and ray.global_worker.connected))
 
     def close(self) -> None:
@@ -88,33 +91,51 @@ class Runner:
             instance.cleanup()
 
     def _train(self, session: Session) -> None:
-        if self._instance is not None and self._reset(self._instance, session):
+        config = functools.partial(pickle.loads, session.assignment.config)
+        if self._instance is not None and self._reset(self._instance, session, config()):
             self._run_instance(self._instance, session)
-        self.close()
-        trainable, config = self._load(), pickle.loads(session.assignment.config)
-        if isinstance(trainable, type):
-            self._run_instance(trainable(config), session)
+        elif isinstance(trainable := self._load(), type):
+            self._run_instance(trainable(config()), session)
         else:
-            _run_function(session, trainable, config)
+            _run_function(session, trainable, config())
 
     def _load(self) -> Any:
-        """As in Ray Tune, a function keeps its globals, but not what it did to its parameters."""
-        if (kept := self._function) is not None and not _has_arguments(kept):
+        """As in Ray Tune, it keeps its globals, but not what it did to its parameters."""
+        if (kept := self._trainable) is not None and not _has_arguments(kept):
             return kept
         loaded = read_payload(self._program.payload)
         if kept is not None:
             return _with_new_arguments(kept, loaded)
-        self._function = None if isinstance(loaded, type) else loaded
+        self._trainable = None if hasattr(loaded, classes.HAS_PARAMETERS) else loaded
         return loaded
 
     def _can_reset(self) -> bool:
         reset = getattr(type(self._instance), "reset_config", classes.Trainable.reset_config)
         return self._program.reuses_processes and reset is not classes.Trainable.reset_config
 
-    def _reset(self, instance: classes.Trainable, session: Session) -> bool:
-        instance.config = pickle.loads(session.assignment.config)
-        instance._tune_progress, instance._tune_result = session.tracker, {}
-        return instance.reset_config(instance.config)
+    def _reset(self, instance: classes.Trainable, session: Session, config: Config) -> bool:
+        """If it declines, it is cleaned up as part of its last trial. The new one is not blamed."""
+        before = instance.config, instance._tune_progress, instance._tune_result
+        instance.config, instance._tune_progress, instance._tune_result = (
+            config,
+            session.tracker,
+            {},
+        )
+        if answer := instance.reset_config(config):
+            return True
+        if answer is None:
+            session.send(TrialWarning("is set up anew, since reset_config() did not return True."))
+        instance.config, instance._tune_progress, instance._tune_result = before
+        assert self._last_session
+        try:
+            with _as_part_of(self._last_session):
+                self.close()
+        except Exception as error:
+            traceback.print_exc()
+            session.send(
+                TrialWarning(f"follows a trial whose cleanup() raised {plain(repr(error))}.")
+            )
+        return False
 
     def _run_instance(self, instance: classes.Trainable, session: Session) -> NoReturn:
         self._instance, kind = instance, type(instance)
@@ -134,6 +155,17 @@ class Runner:
             due = bool(frequency) and instance.iteration % frequency == 0
             saver = session.saver if due or result.get("should_checkpoint") else None
             session.report(result, saver)
+
+
+@contextlib.contextmanager
+def _as_part_of(earlier: Session) -> Iterator[None]:
+    folder = earlier.assignment.folder if earlier.program.start_in_trial_folder else "."
+    current, Session.current = Session.current, earlier
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        Session.current = current
 
 
 def _has_arguments(function: Any) -> bool:

@@ -87,6 +87,8 @@ class Session:
         self._typed: deque[str] = deque()
         self.worker_messages: deque[WorkerMessage] = deque()
         self.has_workers = False
+        self.reporters: set[int] = set()
+        """The threads that have reported."""
         self.usage_of_command: Usage | None = None
         self._sort_messages(early)
         self.assignment = assignment
@@ -118,6 +120,7 @@ class Session:
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         """Send a result, and return once it is stored. Raises `Dismissed` if told to exit."""
         with self.exclusive("report()"):
+            self.reporters.add(threading.get_ident())
             objects: dict[KeyPath, Any] = {}
             result = plain_metrics(metrics, objects)
             self.tracker.stop_clock()

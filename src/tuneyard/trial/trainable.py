@@ -19,6 +19,9 @@ from tuneyard.trial.context import TuneContext
 from tuneyard.trial.progress import ProgressTracker
 from tuneyard.trial.session import Session, plain_metrics
 
+HAS_PARAMETERS = "_tune_has_parameters"
+"""An attribute that marks a class from `with_parameters`."""
+
 _DICT_FILE = "_dict_checkpoint.pkl"
 _PROGRESS_FILE = ".progress.json"
 

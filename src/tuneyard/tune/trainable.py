@@ -7,7 +7,7 @@ from typing import Any
 
 from tuneyard.common.nested import Config
 from tuneyard.common.placement import PlacementGroupFactory, as_placement
-from tuneyard.trial.trainable import Trainable, is_trainable_class, overrides
+from tuneyard.trial.trainable import HAS_PARAMETERS, Trainable, is_trainable_class, overrides
 
 __all__ = ["Trainable", "with_parameters", "with_resources"]
 
@@ -28,7 +28,7 @@ def with_parameters(trainable: Any, **kwargs: Any) -> Any:
     def setup(self: Trainable, config: Config, **more: Any) -> None:
         trainable.setup(self, config, **kwargs | more)  # type: ignore[attr-defined]
 
-    return _subclass(trainable, setup=setup)
+    return _subclass(trainable, setup=setup, **{HAS_PARAMETERS: True})
 
 
 def with_resources(trainable: Any, resources: Any) -> Any:

@@ -17,10 +17,12 @@ from tuneyard.model.ray_trial import TrialSettings
 from tuneyard.model.retention import Retention
 from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
+from tuneyard.policies.freeze_thaw.scheduler import FreezeThawScheduler
 from tuneyard.policies.scheduler import FIFOScheduler
 from tuneyard.policies.stoppers import CombinedStopper, Stopper, TimeoutStopper, as_stopper
 from tuneyard.search.hidden import refuse_hidden_variables
-from tuneyard.search.searcher import Searcher, introduce
+from tuneyard.search.model_searcher import ModelSearcher
+from tuneyard.search.searcher import Searcher, innermost, introduce
 from tuneyard.search.variants import BasicVariantGenerator
 from tuneyard.trial import declared_gpus
 from tuneyard.trial.command.trainable import WATCHER, Command
@@ -59,6 +61,7 @@ def make_plan(trainable: Any, settings: Settings) -> Plan:
     saves = _check_saving(trainable, checkpoints)
     _refuse_used_policies(tuning)
     search = make_search(settings)
+    _warn_if_searcher_starves(search)
     metric, mode = search.metric, search.mode
     chdir = tuning.chdir_to_trial_dir and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
     original = trainables.original_of(trainable)
@@ -220,6 +223,16 @@ def _refuse_used_policies(tuning: TuneConfig) -> None:
                 f"This {type(policy).__name__} has served an experiment whose metric and mode "
                 f"were {earlier}. Make a new one for {objective}."
             )
+
+
+def _warn_if_searcher_starves(search: Search) -> None:
+    searcher = innermost(search.searcher)
+    if isinstance(search.scheduler, FreezeThawScheduler) and isinstance(searcher, ModelSearcher):
+        warnings.warn(
+            f"{type(searcher).__name__} learns from trials that have ended, and freeze-thaw keeps "
+            "most of them paused. Leave the search out, and it proposes the configs itself.",
+            stacklevel=_CALLER_OF_FIT,
+        )
 
 
 def _can_reuse_processes(trainable: Any, runs_commands: bool) -> bool:

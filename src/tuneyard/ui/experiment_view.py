@@ -1,6 +1,7 @@
 """Opening a live, finished or crashed experiment in order to look at it."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,6 +64,15 @@ class ExperimentView:
 
     def scores(self, metric: str) -> dict[Trial, float | None]:
         return {trial: last_value(self.journal, trial, metric) for trial in self.trials}
+
+    def best_scores(self, metric: str, mode: str) -> dict[Trial, float | None]:
+        def best_of(trial: Trial) -> float | None:
+            values = (
+                value for _, value in self.journal.values(trial.number, metric, 0, trial.steps)
+            )
+            return (min if mode == "min" else max)(filter(math.isfinite, values), default=None)
+
+        return {trial: best_of(trial) for trial in self.trials}
 
     def best(self) -> Trial | None:
         """By the experiment's own metric and mode."""

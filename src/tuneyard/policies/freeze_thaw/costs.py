@@ -37,7 +37,8 @@ class SwitchCosts:
 
     def in_steps(self, kind: Switch) -> float:
         # A stored trial starts a process as a new one does, and so costs as much until we know.
-        samples = self._seconds[kind] or (kind is Switch.STORED and self._seconds[Switch.NEW])
+        is_unknown = kind is Switch.STORED and not self._seconds[kind]
+        samples = self._seconds[Switch.NEW if is_unknown else kind]
         if not (samples and self._step_seconds):
             return 0.0
         step = statistics.median(self._step_seconds)

@@ -67,6 +67,22 @@ class Curves:
         rivals = [losses[len(own) - 1] for losses in there if len(losses) >= len(own)][:_RIVALS]
         return sum(loss < own[-1] for loss in rivals) < len(rivals) / 3
 
+    def leader(self) -> Trial | None:
+        """The best of those that have finished well, or still may."""
+
+        def is_sound(trial: Trial) -> bool:
+            has_finished = self[trial].is_final and not self[trial].misses
+            return trial.status != Trial.ERROR and (has_finished or not trial.ending)
+
+        return min(filter(is_sound, self), key=lambda trial: self[trial].loss, default=None)
+
+    def leads(self, trial: Trial, leader: Trial | None) -> bool:
+        """Whether it is the leader, or did better than that at the last rung that both reached."""
+        pairs = (
+            list(zip(self[trial].at_rungs, self[leader].at_rungs, strict=False)) if leader else []
+        )
+        return trial is leader or any(own < other for own, other in pairs[-1:])
+
     def least_useful(self, trials: list[Trial]) -> Trial:
         """The oldest in the worse half, so that both the best and the latest are remembered."""
         ranked = sorted(trials, key=lambda trial: self[trial].loss)

@@ -28,7 +28,6 @@ class Outlook:
         rng: random.Random,
     ) -> None:
         self._features = features
-        self._curves = curves
         self._rows = {trial: row for row, trial in enumerate(curves)}
         self._configs = features.of_trials(list(curves))
         points = [
@@ -38,7 +37,6 @@ class Outlook:
         ]
         self._model = CurveModel(self._configs, points, kernel, rng)
         self.kernel = self._model.parameters
-        self.leader = min(curves, key=lambda trial: curves[trial].loss)
         # A margin that varies favours now the safe trials and now the uncertain ones.
         self._margin = 10 ** rng.uniform(-2, 0)
         typical = features.sample[rng.sample(range(len(features.sample)), _CANDIDATES)]

@@ -70,7 +70,7 @@ class FreezeThawScheduler(RankingScheduler):
     def _start_afresh(self) -> None:
         self._entropy = self._seed
         self._rows: Table[Trial, tuple[object, ...]] = Table()
-        self._first_step: float = self._max_t
+        self._first_step: float | None = None
         """The earliest at which a trial has reported the metric."""
         self._steps_by_rung = [0.0] * (_LOW_RUNGS + 1)
         self._turns = 0
@@ -96,7 +96,7 @@ class FreezeThawScheduler(RankingScheduler):
         if curve is None:
             return self.CONTINUE
         if curve.misses > 1:
-            self._curves[trial], self._outlook = curve._replace(is_final=True), None
+            self._revise(trial, curve._replace(is_final=True))
             return self.STOP
         if trial.paused:  # It could not pause, so it is judged as ASHA would judge it.
             self._costs.forget(trial)
@@ -115,13 +115,13 @@ class FreezeThawScheduler(RankingScheduler):
     def on_trial_complete(self, tune_controller: Controller, trial: Trial, result: Metrics) -> None:
         curve = self._record(trial, result) or self._curves[trial]
         if trial.ending is not EndReason.SCHEDULER or curve.step >= self._max_t:
-            self._curves[trial], self._outlook = curve._replace(is_final=True), None
+            self._revise(trial, curve._replace(is_final=True))
         self._costs.forget(trial)
 
     def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
         """One that fails before its first result counts as the worst, so that few follow it."""
         if not self._curves[trial].step:
-            self._curves[trial], self._outlook = Curve(step=1, is_final=True), None
+            self._revise(trial, Curve(step=1, is_final=True))
         self._costs.forget(trial)
 
     def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
@@ -147,8 +147,9 @@ class FreezeThawScheduler(RankingScheduler):
             return chosen
         if not may_add:
             self._costs.left_idle()
-        for trial in paused if controller.stalled else ():
-            controller.stop_trial(trial)
+        if controller.stalled:  # No trial is left that is worth running.
+            for trial in paused:
+                controller.stop_trial(trial)
         return None
 
     def debug_string(self) -> str:
@@ -172,7 +173,11 @@ class FreezeThawScheduler(RankingScheduler):
 
     def _forget_trial(self, trial_id: str) -> None:
         for trial in [each for each in self._curves if each.trial_id == trial_id]:
-            self._curves[trial], self._outlook = Curve(), None
+            self._revise(trial, Curve())
+
+    def _revise(self, trial: Trial, curve: Curve) -> None:
+        """For a change that calls for a new fit of the model."""
+        self._curves[trial], self._outlook = curve, None
 
     def _record(self, trial: Trial, result: Metrics) -> Curve | None:
         """None if the result has no metric, or is of no new step."""
@@ -180,7 +185,7 @@ class FreezeThawScheduler(RankingScheduler):
         if step is None or merit is None or not step > curve.step:
             return None
         self._costs.reported(trial, step - curve.step)
-        self._first_step = min(self._first_step, step)
+        self._first_step = min(self._first_step or step, step)
         self._curves[trial] = curve = curve.extended(step, -merit, self._progress(step))
         if step >= curve.due:
             self._outlook = None
@@ -193,7 +198,12 @@ class FreezeThawScheduler(RankingScheduler):
         outlook = self._look_ahead(controller)
         trials = [trial for trial in trials if not trial.ending]
         if controller.spent:
-            trials = [t for t in trials if outlook.chance(t) > _HOPELESS or t is outlook.leader]
+            leader = self._curves.leader()
+            trials = [
+                trial
+                for trial in trials
+                if outlook.chance(trial) > _HOPELESS or self._curves.leads(trial, leader)
+            ]
         costs: dict[Trial | None, float] = {t: self._cost_to_resume(controller, t) for t in trials}
         if may_add:
             costs[None] = self._cost(Switch.NEW)
@@ -215,22 +225,22 @@ class FreezeThawScheduler(RankingScheduler):
             rng = random.Random(f"{self._entropy}/space")
             self._features, self._outlook = Features(controller.param_space, rng), None
         if self._outlook is None:
-            curves = {trial: self._curves[trial] for trial in self._remembered(controller)}
+            curves = {trial: self._curves[trial] for trial in self._thin_out(controller)}
             self._outlook = Outlook(
                 curves, self._progress, self._features, self._kernel, self._rng("model")
             )
             self._kernel = self._outlook.kernel
         return self._outlook
 
-    def _remembered(self, controller: Controller) -> list[Trial]:
-        """The trials for the model. Any for which it has no room is forgotten, and stopped."""
+    def _thin_out(self, controller: Controller) -> list[Trial]:
+        """Forget and stop those for which the model has no room, and return those that it takes."""
         idle = [trial for trial in self._curves if trial.paused or trial.is_finished()]
         running = [trial for trial in self._curves if not (trial.paused or trial.is_finished())]
         while len(idle) > _MAX_CURVES:
             idle.remove(trial := self._curves.least_useful(idle))
             self._curves.forget(trial)
             controller.stop_trial(trial)
-        running.sort(key=lambda trial: trial.heard_at)
+        running.sort(key=lambda trial: (self._curves[trial].step > 0, trial.heard_at))
         return [*idle, *running[-_MAX_RUNNING_CURVES:]]
 
     def _free_budget(self, controller: Controller, paused: list[Trial]) -> bool:
@@ -271,14 +281,13 @@ class FreezeThawScheduler(RankingScheduler):
         return sum(bool(self._curves[trial].step) for trial in self._curves) < _RANDOM_STARTS
 
     def _shortest_turn(self) -> float:
-        has_heard = self._first_step < self._max_t
-        return max(1, self._max_t // _RESOLUTION, self._first_step * has_heard)
+        return max(1, self._max_t // _RESOLUTION, self._first_step or 0)
 
     def _progress(self, step: float) -> float:
         """The logarithm of time: 0 after the shortest turn, and 1 at `max_t`."""
-        start = self._shortest_turn()
         if step >= self._max_t:
             return 1.0
+        start = self._shortest_turn()
         return math.log(step / start) / math.log(self._max_t / start)
 
     def _rng(self, purpose: str) -> random.Random:

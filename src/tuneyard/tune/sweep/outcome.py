@@ -1,9 +1,11 @@
 """How a sweep that has no Python code around it ends: with its best trial, or with an error."""
 
+import contextlib
 import signal
 
 from tuneyard.common.errors import TooLargeError, TuneError
 from tuneyard.common.notices import warn
+from tuneyard.policies.freeze_thaw.scheduler import FreezeThawScheduler
 from tuneyard.trial.command.trainable import Command
 from tuneyard.tune.result_grid import ResultGrid
 from tuneyard.tune.trainable import original_of
@@ -28,6 +30,8 @@ def run_to_the_end(tuner: Tuner, resource_options: str = "--cpus or --gpus") -> 
         raise TuneError(f"{opening} failed like this:\n{failure.details or failure.summary}")
     if results._metric:
         _announce_best(results, results._metric, original_of(tuner._trainable))
+        if isinstance(tuner._settings.tune_config.scheduler, FreezeThawScheduler):
+            _announce_best_step(results, results._metric)
     say(f"Results: {results._storage}")
 
 
@@ -43,3 +47,12 @@ def _announce_best(results: ResultGrid, metric: str, command: Command) -> None:
     say(f"Best trial: {trial}, with {metric}={score:g}{failed}")
     say(f"  {trial.command}")
     command.note_best(best.config, score)
+
+
+def _announce_best_step(results: ResultGrid, metric: str) -> None:
+    """That is what the search goes by. The trial that had it may have overfitted since."""
+    with contextlib.suppress(RuntimeError):
+        if (best := results.get_best_result(scope="all")) is not results.get_best_result():
+            score = best._score(metric, results._mode or "", "all")
+            say(f"Best at any step: {best._trial}, with {metric}={score:g}")
+            say(f"  {best._trial.command}")
