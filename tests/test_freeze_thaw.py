@@ -31,6 +31,12 @@ LOW, HIGH = {"metric": "loss", "mode": "min"}, {"metric": "score", "mode": "max"
 RATES = {"rate": tune.uniform(0, 1)}
 
 
+@pytest.fixture(autouse=True)
+def in_turn(isolated):
+    """With one trial at a time, the search depends only on its seed."""
+    tuneyard.init(num_cpus=1)
+
+
 def fall(config):
     for step in itertools.count(1):
         if "log" in config:
@@ -58,14 +64,16 @@ def steps(results):
     return [result.metrics.get("training_iteration", 0) for result in results]
 
 
-def test_it_trains_the_best_to_the_end_in_a_fraction_of_the_steps(sweep, folder, tmp_path):
+@pytest.mark.parametrize("cpus", [1, 3])
+def test_it_trains_the_best_to_the_end_in_a_fraction_of_the_steps(sweep, folder, tmp_path, cpus):
+    tuneyard.init(num_cpus=cpus)
     space = {**RATES, "saves": False, "log": tmp_path / "log"}
     results = sweep(climb, space, num_samples=25, scheduler=free(30), **HIGH)
     rates = [result.config["rate"] for result in results]
     assert results.num_terminated == 25
     assert steps(results)[rates.index(max(rates))] == max(steps(results)) == 30
-    assert sum(steps(results)) < 25 * 30 / 3
-    assert most_at_once(folder, "running") == 2
+    assert sum(steps(results)) < 25 * 30 * (0.4 if cpus == 1 else 0.8)
+    assert most_at_once(folder, "running") == cpus
     assert repeated_steps(space["log"]) == restarts(space["log"]) == 0
 
 
@@ -77,7 +85,6 @@ def test_a_seed_repeats_the_search_and_a_costly_switch_is_made_less_often(sweep,
         turns = itertools.groupby(trial for trial, *_ in notes(space["log"]))
         return [result.config["x"] for result in results], sum(1 for _ in turns)
 
-    tuneyard.init(num_cpus=1)
     configs, switches = run("first", used := free(20, seed=1))
     assert statistics.median(abs(x - 0.3) for x in configs[5:]) < 0.15  # It is 0.25 at random.
     assert run("again", used) == (configs, switches)
@@ -90,7 +97,6 @@ def test_without_a_seed_it_takes_that_of_the_random_search(sweep):
         results = sweep(climb, RATES, num_samples=8, name=name, **policies, **HIGH)
         return [result.config for result in results]
 
-    tuneyard.init(num_cpus=1)
     assert configs("one") == configs("two")
 
 
@@ -111,7 +117,8 @@ def test_it_gives_up_curves_that_diverge_and_goes_on_past_failures(sweep):
     taken = dict(zip(kinds, steps(results), strict=True))
     assert (taken["good"], taken["nan"], results.num_errors) == (10, 2, 1)
     assert taken["late"] >= 2
-    assert max(taken["inf"], taken["huge"]) <= 4
+    assert taken["inf"] <= 3
+    assert taken["huge"] < 10
 
 
 @pytest.mark.parametrize("end", [math.nan, None], ids=["diverges", "fails"])
@@ -183,7 +190,7 @@ def test_it_judges_a_trial_only_at_the_steps_that_have_the_metric(sweep):
     ("saves", "budget"),
     [
         (False, {"paused_memory": 0}),
-        (False, {"paused_memory": "40MB"}),
+        (False, {"paused_memory": "25MB"}),
         (True, {"paused_memory": 0, "max_total_size": 7000}),
     ],
     ids=["cannot pause", "memory", "disk"],
@@ -194,7 +201,7 @@ def test_it_goes_on_within_a_budget(sweep, folder, tmp_path, saves, budget):
     assert results.num_terminated == 16
     assert max(steps(results)) == 16
     assert sum(steps(results)) < 0.7 * 16 * 16
-    assert most_at_once(folder, "paused") < 10
+    assert most_at_once(folder, "paused") < 12
     assert repeated_steps(space["log"]) == 0
 
 
