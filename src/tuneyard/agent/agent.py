@@ -161,7 +161,7 @@ class Agent:
         longest = _BUSY_INTERVAL if self._suspender.busy or is_following else _CHECK_INTERVAL
         self._selector.wait(0 if self._outbox else min(timeout, longest))
         if is_following:
-            self._templates.stop_following()
+            self._templates.stop_following_quiet_ones()
         self._suspender.poll()
         self._start_queue.start_what_fits()
         if (now := time.monotonic()) >= self._next_check:

@@ -95,14 +95,19 @@ class Templates:
                 gap = math.inf if importing.module else _IMPORT_GAP
                 template.follow_until = time.monotonic() + gap
 
-    def stop_following(self, attempt: AttemptId | None = None) -> None:
-        """For an attempt that is past its imports, and for any that has made none for a while."""
+    def stop_following(self, attempt: AttemptId) -> None:
+        """It is past its imports, so the forks that have waited for those can be made."""
         for template in self._templates:
-            followed = template.followed
-            if followed and (followed == attempt or time.monotonic() > template.follow_until):
+            if template.followed == attempt:
                 template.followed = None
-                for waiting in [each for each in template.pending if each != followed]:
+                for waiting in [each for each in template.pending if each != attempt]:
                     self._send_fork(template, waiting)
+
+    def stop_following_quiet_ones(self) -> None:
+        """An attempt that has made no import for a while is taken to be past them."""
+        for template in self._templates:
+            if template.followed and time.monotonic() > template.follow_until:
+                self.stop_following(template.followed)
 
     @property
     def are_following(self) -> bool:
