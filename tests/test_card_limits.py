@@ -69,7 +69,7 @@ def test_the_youngest_trial_over_the_limit_is_held_until_its_card_has_a_place():
 def test_a_held_trial_with_a_checkpoint_moves_to_a_free_card_ahead_of_new_trials():
     core = one_too_many()
     tell(core, Reported(2, 1, SAVED))
-    assert Dismiss(2, 1, True) in tell(core, Exited(1, 1, Outcome.RETURNED))
+    assert Dismiss(2, 1, True, may_stay=True) in tell(core, Exited(1, 1, Outcome.RETURNED))
     assert not core.has_room(SMALL)
     assert cards_of_starts(tell(core, Exited(2, 1, Outcome.DISMISSED))) == {2: "1"}
 
