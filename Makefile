@@ -8,8 +8,8 @@ OLD_RAYS = 2.47.1 2.49.2
 ON_OLD_RAYS = ray and not slow
 EXCEPT = and not extended
 # These are about scheduling and storage, in which the version of Python plays the least part.
-NOT_ON_NEWEST = core_machine engines freeze_thaw gpu_lost object_storage packing pausing recovery \
-	resizing sharing
+NOT_ON_NEWEST = card_limits core_machine disk_budget engines freeze_thaw gpu_lost object_storage \
+	packing pausing pool recovery resizing schedulers sharing simulate sizing
 # The libraries that `make compat` tries take several GB.
 COMPAT_VENV ?= .venv-compat
 # Tests start thousands of Pythons, and each would compile tuneyard anew.
