@@ -13,8 +13,7 @@ from tuneyard.common.nested import Config, KeyPath, lookup, merge, path_name, se
 from tuneyard.common.text import file_name
 from tuneyard.driver.plan import Plan
 from tuneyard.model.trial import Trial
-from tuneyard.search.domains import draw_from
-from tuneyard.search.space import is_variable, parameters, refuse_grids, resolve, variables
+from tuneyard.search.space import draw_config, is_variable, parameters, refuse_grids, variables
 
 _MAX_FOLDER_NAME = 130
 
@@ -45,7 +44,7 @@ class TrialFactory:
         config = merge(plan.space, suggestion)
         if variables(config):  # The searcher left some to chance.
             refuse_grids(config, type(plan.searcher).__name__)
-            config = resolve(config, lambda _, domain, so_far: draw_from(domain, self._rng, so_far))
+            config = draw_config(config, self._rng)
         varied = self._varied(config, suggestion)
         if is_added:  # The user may have given a constant another value.
             varied |= _changed_constants(plan.space, config)

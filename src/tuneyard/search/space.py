@@ -1,6 +1,7 @@
 """A search space: a nested config with grids and distributions in it."""
 
 import math
+import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -18,7 +19,7 @@ from tuneyard.common.nested import (
     replace,
     search,
 )
-from tuneyard.search.domains import Categorical, Domain, as_values, size_of
+from tuneyard.search.domains import Categorical, Domain, as_values, draw_from, size_of
 from tuneyard.search.ray_domains import as_domain, is_rays_domain
 
 Draw = Callable[[str, Domain, Any], Any]
@@ -182,6 +183,10 @@ def resolve(space: Config, draw: Draw) -> Config:
     resolver = _Resolver(space, draw)
     config: Config = resolver.whole(())
     return config
+
+
+def draw_config(space: Config, rng: random.Random) -> Config:
+    return resolve(space, lambda _, domain, so_far: draw_from(domain, rng, so_far))
 
 
 class _Resolver:

@@ -86,8 +86,9 @@ class BasicVariantGenerator(SearchAlgorithm):
         return config
 
     def _left_to_chance(self) -> tuple[Config, int] | None:
-        is_free = self._drawn_from is not None and not self._constant and is_built_in(self)
-        return (self._drawn_from or {}, self._seed) if is_free else None
+        if self._drawn_from is None or self._constant or not is_built_in(self):
+            return None
+        return self._drawn_from, self._seed
 
     @property
     def _sample(self) -> int:

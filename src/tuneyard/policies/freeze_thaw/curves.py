@@ -51,9 +51,6 @@ class Curves:
     def __iter__(self) -> Iterator[Trial]:
         return iter(self._curves)
 
-    def __len__(self) -> int:
-        return len(self._curves)
-
     def forget(self, trial: Trial) -> None:
         if self._curves.pop(trial, None):
             del self._table[trial]

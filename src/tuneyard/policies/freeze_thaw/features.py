@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tuneyard.common.nested import Config, KeyPath, children, lookup, search
 from tuneyard.model.trial import Trial
-from tuneyard.search.domains import draw_from
-from tuneyard.search.space import Grid, resolve, variables
+from tuneyard.search.space import Grid, draw_config, variables
 
 Vectors = NDArray[np.float64]
 
@@ -24,21 +23,17 @@ _MAX_CHOICES = 12
 """Of one parameter's values that are not numbers, only the commonest are told apart."""
 
 
-def draw(space: Config, rng: random.Random) -> Config:
-    return resolve(space, lambda _, domain, config: draw_from(domain, rng, config))
-
-
 class Features:
     """A number becomes its quantile in the sample, so that each has the scale it is drawn on.
 
-    Any other value gets a column of its own, as does the absence of a conditional parameter.
+    Any other value gets a column of its own. A number that a config lacks counts as the median.
     """
 
     def __init__(self, space: Config, rng: random.Random) -> None:
         self.space = space
         self._paths = variables(space)
         grid = Grid(space)
-        configs = [draw(grid[rng.randrange(grid.size)], rng) for _ in range(_SAMPLE)]
+        configs = [draw_config(grid[rng.randrange(grid.size)], rng) for _ in range(_SAMPLE)]
         numbers: dict[KeyPath, list[float]] = defaultdict(list)
         labels: dict[KeyPath, Counter[str]] = defaultdict(Counter)
         for path, value in (leaf for config in configs for leaf in self._leaves(config)):
@@ -54,7 +49,6 @@ class Features:
             for label, count in counts.most_common(_MAX_CHOICES)
             if 1 < count < _SAMPLE
         ][:_MAX_COLUMNS]
-        self.width = len(self._scales) + len(self._labels)
         self.sample = self.of(configs)
         self._of_trials: dict[Trial, Vectors] = {}
 
@@ -72,7 +66,7 @@ class Features:
         columns += [
             [0.5 * (row.get(path) == label) for row in rows] for path, label in self._labels
         ]
-        return np.array(columns, float).reshape(self.width, len(rows)).T
+        return np.array(columns, float).reshape(len(columns), len(rows)).T
 
     def _leaves(self, config: Config) -> Iterator[tuple[KeyPath, float | str]]:
         for path in self._paths:

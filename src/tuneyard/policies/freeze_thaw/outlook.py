@@ -9,8 +9,9 @@ import numpy as np
 from tuneyard.common.nested import Config
 from tuneyard.model.trial import Trial
 from tuneyard.policies.freeze_thaw.curves import RUNGS, Curve
-from tuneyard.policies.freeze_thaw.features import Features, draw
+from tuneyard.policies.freeze_thaw.features import Features
 from tuneyard.policies.freeze_thaw.model import CurveModel, Observation
+from tuneyard.search.space import draw_config
 
 _CANDIDATES = 10
 """Few, since a model of so few curves is a poor guide, and a thorough search of it gets trapped."""
@@ -56,7 +57,7 @@ class Outlook:
 
     def propose(self, space: Config, rng: random.Random) -> Config:
         """The best of a few random configs. One that has been tried comes last."""
-        configs = [draw(space, rng) for _ in range(_CANDIDATES)]
+        configs = [draw_config(space, rng) for _ in range(_CANDIDATES)]
         vectors = self._features.of(configs)
         gains = self._model.forecast(vectors).expected_improvement(self._margin)[-len(configs) :]
         is_new = ~(vectors[:, None] == self._configs).all(axis=2).any(axis=1)

@@ -12,6 +12,7 @@ from tuneyard.model.trial import Trial
 from tuneyard.policies.freeze_thaw.costs import Switch, SwitchCosts
 from tuneyard.policies.freeze_thaw.curves import Curve, Curves
 from tuneyard.policies.scheduler import Controller, RankingScheduler
+from tuneyard.search.space import draw_config
 
 if TYPE_CHECKING:
     from tuneyard.policies.freeze_thaw.features import Features
@@ -162,13 +163,11 @@ class FreezeThawScheduler(RankingScheduler):
         self._curves = Curves(self._rows)
 
     def _propose(self, controller: Controller, space: Config, drawn: Config, seed: int) -> Config:
-        from tuneyard.policies.freeze_thaw.features import draw
-
         if self._entropy is None:
             self._entropy = seed
         rng = self._rng("config")
         if self._is_starting():
-            return drawn if self._seed is None else draw(space, rng)
+            return drawn if self._seed is None else draw_config(space, rng)
         return self._look_ahead(controller).propose(space, rng)
 
     def _forget_trial(self, trial_id: str) -> None:
