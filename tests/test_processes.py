@@ -263,6 +263,21 @@ def test_a_trial_fails_alone_with_its_own_cause_and_is_retried(sweep, tmp_path, 
     assert says not in ("KeyError", "SIGSEGV") or "in train" in report
 
 
+def test_a_crash_shows_the_line_and_the_last_output_however_long_its_dump(sweep):
+    def crash(depth):
+        return crash(depth - 1) if depth else ctypes.string_at(0)
+
+    def train(config):
+        print("early " * 20_000, "the last batch", flush=True)
+        crash(80)
+
+    [result] = sweep(train)
+    report = Path(result.path, "error.txt").read_text()
+    assert "the last batch" in report
+    assert "in string_at" in report
+    assert report.count("early") < 1000
+
+
 def test_fail_fast_starts_nothing_more(sweep):
     options = {"num_samples": 5, "max_concurrent_trials": 1}
     assert len(sweep(lambda config: 1 / 0, fail_fast=True, **options)) == 1

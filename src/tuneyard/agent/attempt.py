@@ -105,7 +105,7 @@ class Attempt:
             return ProcessExited(*self.id, Outcome.RETURNED, None, peaks)
         orphaned = "was killed, because the template that it was forked from died"
         summary = f"The trial's process {processes.describe_exit(code) if code else orphaned}."
-        output = logs.tail(self.logs[-1], 4000).decode(errors="replace")
+        output = logs.last_words(self.logs[-1])
         failure = Failure(summary, f"{summary} Its log ends:\n{output}" if output else summary)
         by_kernel = code == -signal.SIGKILL and self.deadline == math.inf and self.tracker.measured
         ran_out = MEMORY if by_kernel and oom_kills() > self.earlier_oom_kills else None

@@ -58,6 +58,16 @@ def tail(path: str, size: int) -> bytes:
     return _read(path, max(0, _size(path) - size), size)
 
 
+def last_words(path: str) -> str:
+    """The end of a dead process's log, and all of what `faulthandler` wrote as it crashed.
+
+    That begins with the Python stack, and goes on for pages about C frames and loaded modules.
+    """
+    text = tail(path, _BURST).decode(errors="replace")
+    crash = text.rfind("Fatal Python error:")
+    return text[max(0, (len(text) if crash < 0 else crash) - 4000) :]
+
+
 def _size(path: str) -> int:
     try:
         return os.stat(path).st_size
