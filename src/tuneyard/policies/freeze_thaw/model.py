@@ -1,13 +1,14 @@
 """A Gaussian process over config and time, which forecasts each trial's loss at `max_t`."""
 
+import contextlib
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import sklearn
-from scipy.stats import norm
+from scipy.special import ndtr
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel, Matern
 from threadpoolctl import ThreadpoolController
@@ -37,10 +38,11 @@ class Forecast(NamedTuple):
     def expected_improvement(self, margin: float) -> Vectors:
         """Its logarithm, for an improvement by more than `margin`."""
         z = np.maximum((-margin - self.mean) / self.std, -30)
-        return np.log(self.std * (z * norm.cdf(z) + norm.pdf(z)) + 1e-300)  # type: ignore[no-any-return]
+        density = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+        return np.log(self.std * (z * ndtr(z) + density) + 1e-300)  # type: ignore[no-any-return]
 
     def chance_to_improve(self) -> Vectors:
-        return norm.cdf(-self.mean / self.std)  # type: ignore[no-any-return]
+        return ndtr(-self.mean / self.std)  # type: ignore[no-any-return]
 
 
 class CurveModel:
@@ -74,7 +76,7 @@ class CurveModel:
         configs = np.vstack([self._configs, new_configs])
         self._process.kernel_ = _CurveKernel(configs, self.parameters)
         at_the_end = np.column_stack([np.arange(len(configs)), np.ones(len(configs))])
-        with _THREADS.limit(limits=1):
+        with _cheaply():
             mean, std = self._process.predict(at_the_end, return_std=True)
         return Forecast(mean - self._losses.min(), np.maximum(std, 1e-6))
 
@@ -84,8 +86,7 @@ class CurveModel:
             alpha=1e-6 + _PRIOR[-1] * math.exp(parameters[len(_PRIOR) - 1]),
             optimizer=None,
         )
-        # One thread, since the other CPUs belong to the trials.
-        with _THREADS.limit(limits=1), sklearn.config_context(skip_parameter_validation=True):
+        with _cheaply():
             process.fit(self._inputs, self._losses)
         log_prior = -sum(each**2 for each in parameters) / 2
         return process, process.log_marginal_likelihood_value_ + log_prior
@@ -100,16 +101,28 @@ class _CurveKernel(Kernel):  # type: ignore[misc]
 
     def __init__(self, configs: Vectors, parameters: Sequence[float]) -> None:
         self.configs, self.parameters = configs, parameters
-        self._weights = _PRIOR * np.exp(parameters[: len(_PRIOR)])
+        weights = _PRIOR * np.exp(parameters[: len(_PRIOR)])
+        self._shared, similar, own, self._growth, similar_walk, own_walk, _ = weights
         lengths = 0.6 * math.sqrt(configs.shape[1] / 2) * np.exp(parameters[len(_PRIOR) :])
-        self._similarity = Matern(nu=1.5)(configs / lengths)
+        similar, own = similar * Matern(nu=1.5)(configs / lengths), own * np.eye(len(configs))
+        # Between each pair of trials.
+        self._levels = similar + own
+        self._walks = self._shared + similar_walk * similar + own_walk * own
 
     def __call__(self, X: Vectors, Y: Vectors | None = None, eval_gradient: bool = False) -> Any:
-        (rows, times), (other_rows, other_times) = X.T, (X if Y is None else Y).T
-        return self._covariance(rows[:, None], times[:, None], other_rows, other_times)
+        (i, s), (j, t) = _rows_and_times(X), _rows_and_times(X if Y is None else Y)
+        # In place, since at this size a new array costs more than the arithmetic.
+        total = self._walks[:, j][i]
+        total *= np.minimum.outer(s, t)
+        total += (self._levels[:, j] * self._effect(t))[i] * self._effect(s)[:, None]
+        total += np.outer(self._shared * s, t)
+        total += self._shared
+        return total
 
     def diag(self, X: Vectors) -> Any:
-        return self._covariance(*X.T, *X.T)
+        i, s = _rows_and_times(X)
+        levels, walks = self._levels[i, i], self._walks[i, i]
+        return walks * s + levels * self._effect(s) ** 2 + self._shared * (s * s + 1)
 
     def is_stationary(self) -> bool:
         return False
@@ -117,16 +130,21 @@ class _CurveKernel(Kernel):  # type: ignore[misc]
     def __sklearn_clone__(self) -> "_CurveKernel":
         return self
 
-    def _covariance(self, i: Vectors, s: Vectors, j: Vectors, t: Vectors) -> Any:
-        shared, similar, own, growth, similar_walk, own_walk, _ = self._weights
-        walk = np.minimum(s, t)
-        level = (1 + growth * s) * ((1 + growth * t) / (1 + growth / 2) ** 2)
-        similarity = self._similarity[i.astype(int), j.astype(int)]
-        return (
-            shared * (1 + walk + s * t)
-            + similar * similarity * (level + similar_walk * walk)
-            + own * (i == j) * (level + own_walk * walk)
-        )
+    def _effect(self, times: Vectors) -> Any:
+        """Of a level, at these times."""
+        return (1 + self._growth * times) / (1 + self._growth / 2)
+
+
+@contextlib.contextmanager
+def _cheaply() -> Iterator[None]:
+    """On one thread, since the other CPUs belong to the trials, and without checks of the input."""
+    unchecked = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+    with _THREADS.limit(limits=1), unchecked:
+        yield
+
+
+def _rows_and_times(inputs: Vectors) -> tuple[Any, Vectors]:
+    return inputs[:, 0].astype(int), inputs[:, 1].copy()
 
 
 def _standardised(losses: Vectors) -> Vectors:

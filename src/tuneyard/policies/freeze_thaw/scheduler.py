@@ -141,7 +141,7 @@ class FreezeThawScheduler(RankingScheduler):
         may_add = not (controller.spent or controller.stalled or is_full)
         ready = paused if controller.stalled else list(filter(controller.could_resume, paused))
         if ready and (chosen := self._choose(controller, ready, may_add)):
-            kind = Switch.PARKED if controller.is_parked(chosen) else Switch.STORED
+            kind = _switch_to(controller, chosen)
             self._costs.resumed(chosen, kind, is_typical=not _steps_to_repeat(controller, chosen))
             self._give_turn(chosen)
             self._resumed = chosen
@@ -203,9 +203,15 @@ class FreezeThawScheduler(RankingScheduler):
                 for trial in trials
                 if outlook.chance(trial) > _HOPELESS or self._curves.leads(trial, leader)
             ]
-        costs: dict[Trial | None, float] = {t: self._cost_to_resume(controller, t) for t in trials}
+        switches = {kind: self._cost(kind) for kind in Switch}
+        costs: dict[Trial | None, float] = {
+            t: switches[_switch_to(controller, t)] + _steps_to_repeat(controller, t)
+            if t.paused
+            else 0
+            for t in trials
+        }
         if may_add:
-            costs[None] = self._cost(Switch.NEW)
+            costs[None] = switches[Switch.NEW]
         least_switch = min((costs[t] for t in costs if t is None or t.paused), default=0)
 
         def merit(trial: Trial | None) -> tuple[bool, float]:
@@ -263,12 +269,6 @@ class FreezeThawScheduler(RankingScheduler):
     def _cost(self, kind: Switch) -> float:
         return self._costs.in_steps(kind) if self._switch_cost is None else self._switch_cost
 
-    def _cost_to_resume(self, controller: Controller, trial: Trial) -> float:
-        if not trial.paused:
-            return 0.0
-        kind = Switch.PARKED if controller.is_parked(trial) else Switch.STORED
-        return self._cost(kind) + _steps_to_repeat(controller, trial)
-
     def _is_in_share(self, trial: Trial | None) -> bool:
         rung, steps = self._rung(trial), self._steps_by_rung
         return rung == _LOW_RUNGS or steps[rung] <= _RUNG_SHARE * sum(steps)
@@ -291,6 +291,10 @@ class FreezeThawScheduler(RankingScheduler):
 
     def _rng(self, purpose: str) -> random.Random:
         return random.Random(f"{self._entropy}/{purpose}/{self._turns}")
+
+
+def _switch_to(controller: Controller, trial: Trial) -> Switch:
+    return Switch.PARKED if controller.is_parked(trial) else Switch.STORED
 
 
 def _steps_to_repeat(controller: Controller, trial: Trial) -> int:
