@@ -14,7 +14,7 @@ from support import history, load_state, report_with_state, wait_until
 
 import tuneyard
 from tuneyard import tune
-from tuneyard.agent import agent
+from tuneyard.agent import lost_cards
 from tuneyard.agent.gpu import watcher
 from tuneyard.agent.messages import CardsLost
 from tuneyard.agent.templates.manager import Templates
@@ -119,7 +119,7 @@ def test_trials_move_off_a_lost_card_without_failing(sweep, gpus, caplog, how):
 @pytest.mark.slow
 def test_a_process_that_is_stuck_on_a_lost_card_holds_up_no_trial(sweep, gpus, caplog, monkeypatch):
     monkeypatch.setattr(Templates, "kill", lambda self, attempts: None)
-    monkeypatch.setattr(agent, "STUCK_AFTER", 0)
+    monkeypatch.setattr(lost_cards, "STUCK_AFTER", 0)
     check_that_all_finished_on_card(sweep(losing(gpus(2), [0], hangs=True)), 1, caplog)
 
 

@@ -15,8 +15,9 @@ from tuneyard.agent.attempt import Attempt
 from tuneyard.agent.footprints import Footprints
 from tuneyard.agent.gpu.nvml import is_mig
 from tuneyard.agent.gpu.suspender import Suspender, Verdict
-from tuneyard.agent.gpu.watcher import CardWatcher, label
+from tuneyard.agent.gpu.watcher import CardWatcher
 from tuneyard.agent.idle import IdleProcesses
+from tuneyard.agent.lost_cards import LostCards
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.start_queue import StartQueue
@@ -52,9 +53,6 @@ from tuneyard.trial.program import Program, log_paths
 
 EXIT_GRACE = 5.0
 """Seconds for `atexit` handlers and leftover threads, once the trainable itself has ended."""
-
-STUCK_AFTER = 10.0
-"""Seconds for a process on a lost card to exit, once it has been killed."""
 
 _CHECK_INTERVAL = 0.1
 _SAMPLE_INTERVAL = 2.0
@@ -102,6 +100,13 @@ class Agent:
         self._attempts: dict[AttemptId, Attempt] = {}
         self._by_process: dict[AttemptId, Attempt] = {}
         """Each process's latest attempt, which may have ended, by its `process_id`."""
+        self._lost_cards = LostCards(
+            machine.name,
+            self._cards,
+            self._attempts.values(),
+            self._idle,
+            kill=lambda attempt: self._kill_after(attempt, 0),
+        )
         self._outbox: list[FromAgent] = []
         self._delayed: deque[tuple[float, FromAgent]] = deque()
         self._external_memory = Share(machine.name)
@@ -267,7 +272,7 @@ class Agent:
         del self._attempts[attempt.id]
         self._outbox += attempt.new_output(is_last=True)
         if attempt.tracker.share.gpus and attempt.has_failed(code):
-            self._check_cards(failed=attempt)
+            self._outbox += self._lost_cards.check(failed=attempt)
         # Opening a log on a full disk, or writing to a memory map there, leaves no `Ended`.
         crashed = code and not attempt.ended and attempt.deadline == math.inf
         if crashed and (error := storage_errors.probe(attempt.folder)):
@@ -366,34 +371,6 @@ class Agent:
             )
         self._outbox.append(messages.Examined(*attempt.id, footprint))
 
-    # Lost cards
-
-    def _check_cards(self, failed: Attempt | None = None) -> None:
-        """End the attempts that a lost card affects. It is no fault of theirs, nor of `failed`."""
-        new = self._cards.find_lost(after_failure=failed is not None)
-        attempts = [*(self._attempts.values() if new else ()), *([failed] if failed else ())]
-        if new:  # Their masks may now mean other cards.
-            self._idle.dismiss_overdue(math.inf)
-        for card, error in new.items():
-            text = f"{label(card)} on {socket.gethostname()} is lost, and gets no more trials."
-            self._outbox.append(messages.AgentWarning(f"{text} NVML says: {error}."))
-        if new:
-            in_use = any(new.keys() & attempt.tracker.share.gpus for attempt in attempts)
-            self._outbox.append(messages.CardsLost(self._machine.name, [*self._cards.lost], in_use))
-        for attempt in attempts:
-            why = self._cards.why_lost(attempt.tracker.share.gpus)
-            if not why and (attempt is failed or attempt.has_yet_to_start_cuda()):
-                why = self._cards.why_outdated(attempt.mask, attempt.visible_gpus)
-            attempt.lost_because = attempt.lost_because or why
-            if why and attempt is not failed:
-                self._kill_after(attempt, 0)
-
-    def _give_up_stuck_attempts(self, now: float) -> None:
-        """A killed process may never leave a lost card's driver, but it runs no more code."""
-        for attempt in list(self._attempts.values()) if self._cards.lost else ():
-            if attempt.lost_because and now > attempt.deadline + STUCK_AFTER:
-                self._on_exited(attempt.process_id, -signal.SIGKILL)
-
     # Periodic work
 
     def _run_periodic_checks(self, now: float) -> None:
@@ -405,7 +382,8 @@ class Agent:
         self._templates.kill(
             {key for key, each in self._by_process.items() if now >= each.deadline}
         )
-        self._give_up_stuck_attempts(now)
+        for attempt in self._lost_cards.stuck(now):
+            self._on_exited(attempt.process_id, -signal.SIGKILL)
         if warning := self._start_queue.check(attempts):
             self._outbox.append(messages.AgentWarning(warning))
         for attempt in attempts:
@@ -415,7 +393,7 @@ class Agent:
             for log in attempt.logs:
                 logs.rotate(log)
         if now >= self._next_measuring:
-            self._check_cards()
+            self._outbox += self._lost_cards.check()
             self._sample_memory(now)
             self._next_measuring = now + (time.monotonic() - now) / _MEASURING_TIME_FRACTION
 
