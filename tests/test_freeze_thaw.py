@@ -132,9 +132,10 @@ def test_the_next_best_is_trained_to_the_end_if_the_best_is_lost(sweep, end):
     assert steps(results)[1] == 12
 
 
-def test_a_searcher_that_would_learn_too_late_gets_a_warning(sweep):
+@pytest.mark.parametrize("wrap", [lambda itself: itself, ResourceChangingScheduler])
+def test_a_searcher_that_would_learn_too_late_gets_a_warning(sweep, wrap):
     with pytest.warns(UserWarning, match="OptunaSearch learns from trials that have ended"):
-        sweep(climb, RATES, scheduler=free(2), search_alg=OptunaSearch(), **HIGH)
+        sweep(climb, RATES, scheduler=wrap(free(2)), search_alg=OptunaSearch(), **HIGH)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tuneyard.model.retention import Retention
 from tuneyard.model.trial import Trial
 from tuneyard.policies.callback import Callback
 from tuneyard.policies.freeze_thaw.scheduler import FreezeThawScheduler
+from tuneyard.policies.resizing import ResourceChangingScheduler
 from tuneyard.policies.scheduler import FIFOScheduler
 from tuneyard.policies.stoppers import CombinedStopper, Stopper, TimeoutStopper, as_stopper
 from tuneyard.search.hidden import refuse_hidden_variables
@@ -226,8 +227,10 @@ def _refuse_used_policies(tuning: TuneConfig) -> None:
 
 
 def _warn_if_searcher_starves(search: Search) -> None:
-    searcher = innermost(search.searcher)
-    if isinstance(search.scheduler, FreezeThawScheduler) and isinstance(searcher, ModelSearcher):
+    searcher, scheduler = innermost(search.searcher), search.scheduler
+    if isinstance(scheduler, ResourceChangingScheduler):
+        scheduler = scheduler._base_scheduler
+    if isinstance(scheduler, FreezeThawScheduler) and isinstance(searcher, ModelSearcher):
         warnings.warn(
             f"{type(searcher).__name__} learns from trials that have ended, and freeze-thaw keeps "
             "most of them paused. Leave the search out, and it proposes the configs itself.",

@@ -104,10 +104,10 @@ class _CurveKernel(Kernel):  # type: ignore[misc]
         weights = _PRIOR * np.exp(parameters[: len(_PRIOR)])
         self._shared, similar, own, self._growth, similar_walk, own_walk, _ = weights
         lengths = 0.6 * math.sqrt(configs.shape[1] / 2) * np.exp(parameters[len(_PRIOR) :])
-        similar, own = similar * Matern(nu=1.5)(configs / lengths), own * np.eye(len(configs))
         # Between each pair of trials.
-        self._levels = similar + own
-        self._walks = self._shared + similar_walk * similar + own_walk * own
+        alike, same = similar * Matern(nu=1.5)(configs / lengths), own * np.eye(len(configs))
+        self._levels = alike + same
+        self._walks = self._shared + similar_walk * alike + own_walk * same
 
     def __call__(self, X: Vectors, Y: Vectors | None = None, eval_gradient: bool = False) -> Any:
         (i, s), (j, t) = _rows_and_times(X), _rows_and_times(X if Y is None else Y)

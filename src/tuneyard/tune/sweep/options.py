@@ -154,9 +154,8 @@ class SweepOptions:
                 return schedulers.HyperBandScheduler(max_t=max_t)
             case "bohb":
                 return schedulers.HyperBandForBOHB(max_t=max_t)
-            case "freeze-thaw":  # It takes its seed from a random search.
-                seed = None if self.search in MODEL_FREE else self.seed
-                return schedulers.FreezeThawScheduler(max_t, seed)
+            case "freeze-thaw":  # It takes its seed from the random search.
+                return schedulers.FreezeThawScheduler(max_t)
             case "median":
                 return schedulers.MedianStoppingRule(by_step, grace_period=1)
             case "pbt":
