@@ -179,6 +179,28 @@ def test_a_library_sees_the_variables_that_a_trial_sets_before_importing_it(swee
 
 
 @pytest.mark.parametrize(
+    ("name", "warns"), [("BACKEND", True), ("GOTO_NUM_THREADS", True), ("UNREAD", False)]
+)
+def test_a_variable_that_comes_too_late_for_a_preloaded_library_is_named(
+    sweep, library, caplog, name, warns
+):
+    library("probe", "import os; PID = os.getpid(); SAW = os.environ.get('BACKEND')")
+    importers(sweep, lambda config: config["n"] == "c" and os.environ.update({name: "7"}))
+    assert (f"sets {name} and then imports probe" in caplog.text) is warns
+
+
+def test_a_variable_that_is_set_after_the_import_is_not_too_late(sweep, library, caplog):
+    def train(config):
+        import probe  # noqa: F401
+
+        os.environ["BACKEND"] = "late"
+
+    library("probe", "import os; os.environ.get('BACKEND')")
+    assert not sweep(train, num_samples=3, max_concurrent_trials=1).errors
+    assert "BACKEND" not in caplog.text
+
+
+@pytest.mark.parametrize(
     "misdeed",
     [
         "threading.Thread(target=threading.Event().wait, daemon=True).start()",

@@ -16,7 +16,7 @@ _STARTUP = str(Path(__file__).with_name("command") / "startup")
 def prepare(program: Program) -> None:
     debugger.install(_can_prompt, _prompt, after_import)
     if program.archive:
-        code = saved_code.SavedCode(program.archive, lambda path: _warn(saved_code.warning(path)))
+        code = saved_code.SavedCode(program.archive, lambda path: warn(saved_code.warning(path)))
         code.install()
         os.environ.update({saved_code.ARCHIVE: program.archive, "PYTHONPATH": python_path()})
 
@@ -33,7 +33,8 @@ def _own_session() -> Session | None:
     return session if session and session.pid == os.getpid() else None
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
+    """`text` continues a sentence that names the trial."""
     if session := _own_session():
         session.send(TrialWarning(text))
     else:
@@ -44,7 +45,7 @@ def _can_prompt() -> bool:
     if (session := _own_session()) is None:
         return hooks.can_prompt()
     if isinstance(session.assignment.role, AsService):
-        _warn("goes on past breakpoint(), since a service cannot have a prompt.")
+        warn("goes on past breakpoint(), since a service cannot have a prompt.")
         return False
     return session.can_prompt()
 

@@ -18,6 +18,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from tuneyard.transport.channel import Channel
+from tuneyard.trial.late_variables import LateVariables
 from tuneyard.trial.messages import Imported, Importing, ToTrial, to_trial
 
 
@@ -82,8 +83,9 @@ class ImportWatch:
     were preloaded in the template.
     """
 
-    def __init__(self, own_package: str) -> None:
+    def __init__(self, own_package: str, warn: Callable[[str], None]) -> None:
         self._own_package = own_package
+        self._late = LateVariables(functools.partial(is_library, own_package=own_package), warn)
         self._known = set(sys.modules)
         self._before_change: set[str] | None = None
         self._announcer: _Announcer | None = None
@@ -97,9 +99,10 @@ class ImportWatch:
         putenv = os.putenv
 
         def watched_putenv(key: Any, value: Any) -> None:
-            if self._before_change is None and not self._by_library_import(sys._getframe(1)):
-                self._before_change = set(sys.modules)
+            if not self._by_library_import(sys._getframe(1)):
+                self._before_change = self._before_change or set(sys.modules)
                 self._stop_announcing()
+                self._late.setting(os.fsdecode(key), os.fsdecode(value))
             putenv(key, value)
 
         os.putenv = watched_putenv
@@ -107,6 +110,7 @@ class ImportWatch:
     def new_imports(self) -> Imported | None:
         """The libraries that have been imported since the last call, if there are any."""
         self._stop_announcing()
+        self._late.stop()
         if len(sys.modules) == len(self._known):
             return None
         names = [name for name in list(sys.modules) if name not in self._known]

@@ -28,7 +28,7 @@ from tuneyard.agent.templates.messages import (
 from tuneyard.agent.templates.randomness import Generators
 from tuneyard.system import files, processes
 from tuneyard.transport.channel import Channel
-from tuneyard.trial import interpreter, process
+from tuneyard.trial import interpreter, late_variables, process
 from tuneyard.trial.libraries import ImportWatch, library_folders
 from tuneyard.trial.program import DEFAULT_PATH, Program
 
@@ -59,7 +59,6 @@ class Template:
         self._unreported_exits: list[Reaped] = []
         self._unsafe_to_fork = False
         self._first_environment = dict(os.environ)
-        self._variables_read: set[str] = set()
         self._generators = Generators()
         self._signal_reader, self._signal_writer = files.nonblocking_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -95,10 +94,14 @@ class Template:
         for name in modules:
             if self._unsafe_to_fork or name in sys.modules:
                 continue
+            package = name.partition(".")[0]
+            is_needed = package in sys.modules or name in self._program.libraries
+            if not (is_needed or package in sys.stdlib_module_names):
+                late_variables.learned_packages.add(package)
             # An import that fails here fails again in the trial, whose log gets the traceback.
             with (
                 self._generators.watching(),
-                _noting_variables_read(self._variables_read),
+                _noting_variables_read(late_variables.variables_read),
                 contextlib.suppress(Exception, SystemExit),
             ):
                 importlib.import_module(name)
@@ -111,7 +114,7 @@ class Template:
     def _prepare_for_forks(self) -> None:
         """Do once, after imports, what every child would otherwise have to do."""
         library_folders()
-        self._imports = ImportWatch(self._program.own_package)
+        self._imports = ImportWatch(self._program.own_package, interpreter.warn)
         # Otherwise the first trial to exit deletes the temporary files that imports have made.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
@@ -137,7 +140,7 @@ class Template:
         too_late = {
             name: value
             for name, value in order.variables.items()
-            if name in self._variables_read and self._first_environment.get(name) != value
+            if name in late_variables.variables_read and self._first_environment.get(name) != value
         }
         with socket.socket(fileno=fd) as connection:
             if self._unsafe_to_fork or too_late:

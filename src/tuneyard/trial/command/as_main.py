@@ -30,7 +30,7 @@ def run(main: Callable[[], object], own_package: str) -> NoReturn:
     gc.freeze()  # What exists now is the trial's, and must not be closed on exit.
     _reopen_streams()
     hooks.install(after_import)
-    imports, pid = ImportWatch(own_package), os.getpid()
+    imports, pid = ImportWatch(own_package, hooks.warn), os.getpid()
     imports.start()
 
     def send_imports(*_: object) -> None:
