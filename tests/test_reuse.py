@@ -77,6 +77,37 @@ def test_a_process_is_not_reused_after_a_failure_or_with_something_left_running(
     assert not is_running(results[3].metrics["child"])
 
 
+def test_a_thread_of_an_earlier_trial_cannot_report_for_a_later_one(sweep):
+    def train(config):
+        CALLS.append(config["n"])
+        if config["n"] == 0:
+            threading.Thread(target=report_late, daemon=True).start()
+        else:
+            wait_until(lambda: len(CALLS) == 3)
+        return {"n": config["n"], "error": CALLS[-1]}
+
+    def report_late():
+        wait_until(lambda: len(CALLS) == 2)
+        try:
+            tune.report({"n": "late"})
+        except RuntimeError as error:
+            CALLS.append(str(error))
+
+    results = sweep(train, {"n": tune.grid_search([0, 1])}, **IN_TURN)
+    assert [history(result, "n") for result in results] == [[0], [1]]
+    assert "a trial that has ended" in results[1].metrics["error"]
+
+
+def test_each_trial_starts_in_the_launch_directory_if_that_is_asked_for(sweep):
+    def train(config):
+        tune.report({"cwd": os.getcwd()})
+        os.chdir("/")
+
+    results = sweep(train, num_samples=2, chdir_to_trial_dir=False, **IN_TURN)
+    assert processes(results) == [0, 0]
+    assert {result.metrics["cwd"] for result in results} == {os.getcwd()}
+
+
 def test_only_an_equal_share_reuses_it_and_others_wait_until_its_card_is_free(sweep, gpus):
     gpus(1)
 
@@ -185,6 +216,24 @@ def test_a_late_cleanup_belongs_to_its_own_trial_and_fails_no_other(sweep, caplo
         assert result.metrics["calls"] == n + 1
     for warning in ("did not return True", "cleanup() raised ValueError", "last cleanup"):
         assert warning in caplog.text
+
+
+@pytest.mark.parametrize("reset", [lambda: False, lambda: 1 / 0], ids=["declines", "fails"])
+def test_a_cleanup_after_a_reset_has_its_own_config_and_log(sweep, reset):
+    class Model(tune.Trainable):
+        def step(self):
+            print("step", self.config["n"])
+            return {"done": True}
+
+        def reset_config(self, new_config):
+            return reset()
+
+        def cleanup(self):
+            print("cleanup", self.config["n"], end="")
+
+    first, second = sweep(Model, {"n": tune.grid_search([0, 1])}, **IN_TURN)
+    assert Path(first.path, "output.log").read_text() == "step 0\ncleanup 0"
+    assert "cleanup 0" not in Path(second.path, "output.log").read_text()
 
 
 def test_each_setup_gets_fresh_parameters(sweep):

@@ -114,14 +114,7 @@ def _fetch_logs(session: Session) -> None:
 
 def _reset_process(program: Program, assignment: messages.Assignment) -> None:
     """Replace the template's output files, directory and signal handlers with the attempt's."""
-    for target, path in enumerate(log_paths(program, assignment), start=1):
-        if os.path.dirname(path) != assignment.folder:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(log, target)
-        os.close(log)
-    if program.start_in_trial_folder:
-        os.chdir(assignment.folder)
+    runner.enter_folder(program, assignment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Slurm sends SIGTERM to every process of a job. Only the driver or the agent should act on it.
     signal.signal(

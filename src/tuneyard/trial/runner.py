@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,11 +21,11 @@ from tuneyard.core.lifecycle import Outcome
 from tuneyard.core.resources import GPU
 from tuneyard.model.trial import Failure
 from tuneyard.system import processes
-from tuneyard.trial import own_ray
+from tuneyard.trial import exiting, own_ray
 from tuneyard.trial import trainable as classes
 from tuneyard.trial.memory import ran_out_of
-from tuneyard.trial.messages import Ended, TrialWarning
-from tuneyard.trial.program import Program, read_payload
+from tuneyard.trial.messages import Assignment, Ended, TrialWarning
+from tuneyard.trial.program import Program, log_paths, read_payload
 from tuneyard.trial.progress import Counted
 from tuneyard.trial.session import Dismissed, Session
 
@@ -54,6 +54,20 @@ def run(session: Session, main: Callable[[], None]) -> Ended:
     return Ended(outcome, failure, session.usage(), ran_out, session.was_terminated())
 
 
+def enter_folder(program: Program, assignment: Assignment) -> None:
+    """Send output to the attempt's logs, and go to the directory in which it starts."""
+    for target, path in enumerate(log_paths(program, assignment), start=1):
+        if os.path.dirname(path) != assignment.folder:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, target)
+        os.close(log)
+    if program.start_in_trial_folder:
+        os.chdir(assignment.folder)
+    elif program.reuses_processes:
+        os.chdir(program.launch_folder)
+
+
 class Runner:
     """Runs the trials of one process: one or, with `reuse_actors`, several in turn."""
 
@@ -66,6 +80,8 @@ class Runner:
     def run(self, session: Session) -> None:
         if len(session.share.bundles) > 1:
             own_ray.size_to_share(session)
+        if self._last_session and self._instance is None:
+            session.leftover_threads = _other_threads()
         try:
             self._train(session)
         finally:
@@ -80,9 +96,8 @@ class Runner:
         if self._instance is not None:
             return True
         ray = sys.modules.get("ray._private.worker")
-        others = set(threading.enumerate()) - {threading.main_thread()}
         # Many libraries leave a daemon thread, which does no harm unless it reports.
-        has_threads = any(not each.daemon or each.ident in session.reporters for each in others)
+        has_threads = any(not t.daemon or t in session.reporters for t in _other_threads())
         return not (has_threads or processes.children() or (ray and ray.global_worker.connected))
 
     def close(self) -> None:
@@ -114,28 +129,38 @@ class Runner:
         return self._program.reuses_processes and reset is not classes.Trainable.reset_config
 
     def _reset(self, instance: classes.Trainable, session: Session, config: Config) -> bool:
-        """If it declines, it is cleaned up as part of its last trial. The new one is not blamed."""
+        """If it declines or fails, it is cleaned up."""
         before = instance.config, instance._tune_progress, instance._tune_result
         instance.config, instance._tune_progress, instance._tune_result = (
             config,
             session.tracker,
             {},
         )
-        if answer := instance.reset_config(config):
-            return True
+        answer = False
+        try:
+            answer = instance.reset_config(config)
+        finally:
+            if not answer:
+                instance.config, instance._tune_progress, instance._tune_result = before
+                self._close_for_last_trial(session)
         if answer is None:
             session.send(TrialWarning("is set up anew, since reset_config() did not return True."))
-        instance.config, instance._tune_progress, instance._tune_result = before
+        return bool(answer)
+
+    def _close_for_last_trial(self, session: Session) -> None:
+        """Its `cleanup` runs in that trial's folder, and the new trial is not blamed for it."""
         assert self._last_session
         try:
-            with _as_part_of(self._last_session):
-                self.close()
+            _switch_to(self._last_session)
+            self.close()
         except Exception as error:
             traceback.print_exc()
             session.send(
                 TrialWarning(f"follows a trial whose cleanup() raised {plain(repr(error))}.")
             )
-        return False
+        finally:
+            self._instance = None
+            _switch_to(session)
 
     def _run_instance(self, instance: classes.Trainable, session: Session) -> NoReturn:
         self._instance, kind = instance, type(instance)
@@ -157,15 +182,14 @@ class Runner:
             session.report(result, saver)
 
 
-@contextlib.contextmanager
-def _as_part_of(earlier: Session) -> Iterator[None]:
-    folder = earlier.assignment.folder if earlier.program.start_in_trial_folder else "."
-    current, Session.current = Session.current, earlier
-    try:
-        with contextlib.chdir(folder):
-            yield
-    finally:
-        Session.current = current
+def _other_threads() -> set[threading.Thread]:
+    return set(threading.enumerate()) - {threading.main_thread()}
+
+
+def _switch_to(session: Session) -> None:
+    exiting.flush_output()
+    enter_folder(session.program, session.assignment)
+    Session.current = session
 
 
 def _has_arguments(function: Any) -> bool:

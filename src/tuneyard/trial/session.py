@@ -87,8 +87,10 @@ class Session:
         self._typed: deque[str] = deque()
         self.worker_messages: deque[WorkerMessage] = deque()
         self.has_workers = False
-        self.reporters: set[int] = set()
+        self.reporters: set[threading.Thread] = set()
         """The threads that have reported."""
+        self.leftover_threads: set[threading.Thread] = set()
+        """Those of earlier trials in this process."""
         self.usage_of_command: Usage | None = None
         self._sort_messages(early)
         self.assignment = assignment
@@ -119,8 +121,10 @@ class Session:
 
     def report(self, metrics: Any, source: Source | None = None, last: bool = False) -> None:
         """Send a result, and return once it is stored. Raises `Dismissed` if told to exit."""
+        if (thread := threading.current_thread()) in self.leftover_threads:
+            raise RuntimeError("report() was called by a thread of a trial that has ended.")
         with self.exclusive("report()"):
-            self.reporters.add(threading.get_ident())
+            self.reporters.add(thread)
             objects: dict[KeyPath, Any] = {}
             result = plain_metrics(metrics, objects)
             self.tracker.stop_clock()
