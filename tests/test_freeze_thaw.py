@@ -133,9 +133,9 @@ def test_the_next_best_is_trained_to_the_end_if_the_best_is_lost(sweep, end):
 
 
 @pytest.mark.parametrize("wrap", [lambda itself: itself, ResourceChangingScheduler])
-def test_a_searcher_that_would_learn_too_late_gets_a_warning(sweep, wrap):
-    with pytest.warns(UserWarning, match="OptunaSearch learns from trials that have ended"):
-        sweep(climb, RATES, scheduler=wrap(free(2)), search_alg=OptunaSearch(), **HIGH)
+def test_a_searcher_that_would_learn_too_late_gets_a_warning(sweep, caplog, wrap):
+    sweep(climb, RATES, scheduler=wrap(free(2)), search_alg=OptunaSearch(), **HIGH)
+    assert "OptunaSearch learns from trials that have ended" in caplog.text
 
 
 @dataclass

@@ -120,6 +120,9 @@ def test_the_best_at_any_step_is_named_too_if_it_has_overfitted():
     assert re.search(r"Best trial: \w+1, .*\n.*\nBest at any step: \w+0, with loss=1\n", output)
     best = json.loads(cli("best", "tuneyard_results/s", "--any-step", "--json"))
     assert (best["config"], best["score"]) == ({"x": 1}, 1)
+    assert "1 at step 1\n" in cli("best", "tuneyard_results/s", "--any-step")
+    alone = cli("sweep", "--param=x=1", *options[1:], "--max-steps=2", *BEST, "--", *command)
+    assert re.search(r"with loss=8\n.*\nBest at any step: \w+, with loss=1\n", alone)
 
 
 def test_a_model_chooses_among_the_values_of_a_grid():

@@ -1,5 +1,6 @@
 """`tuneyard best`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -37,10 +38,12 @@ def best(
         hint = f" Its trials report {reported}." if reported else ""
         if not (metric and direction):
             fail(f"Say what is best, as in --metric loss --mode min.{hint}")
-        scores = view.best_scores(metric, direction) if any_step else view.scores(metric)
+        steps = view.best_steps(metric, direction) if any_step else {}
+        scores = {t: value for t, (_, value) in steps.items()} if any_step else view.scores(metric)
     if not (order := ranked(scores, direction)):
         fail(f"No trial of {view.storage} has a score for {metric}.{hint}")
-    data = _as_data(order[0], metric, scores[order[0]])
+    step = steps[order[0]][0] if any_step else None
+    data = _as_data(order[0], metric, scores[order[0]], step)
     if as_json:
         typer.echo(msgspec.json.encode(data))
         return
@@ -48,7 +51,7 @@ def best(
     failed = ", failed" if trial.status == trial.ERROR else so_far
     rows = [
         ["trial", f"{trial} (step {trial.step}{failed})"],
-        [metric, f"{data['score']:g}"],
+        [metric, f"{data['score']:g}" + (f" at step {step}" if step else "")],
         ["config", msgspec.json.encode(data["config"]).decode()],
         ["checkpoint", data["checkpoint"] or "none"],
         ["folder", data["folder"]],
@@ -56,9 +59,10 @@ def best(
     print_table([*rows, ["command", trial.command]] if trial.command else rows)
 
 
-def _as_data(trial: "Trial", metric: str, score: float | None) -> dict[str, Any]:
-    stored, folder = trial.resume_point, str(trial.remote or trial.local_path)
-    in_bucket = trial.remote and stored and str(trial.remote / stored.name)
+def _as_data(trial: "Trial", metric: str, score: float | None, step: int | None) -> dict[str, Any]:
+    """The checkpoint is that of `step` if there is one, and else the latest."""
+    of_step = (each for each in trial.checkpoints.values() if each.progress.step == step)
+    stored, folder = next(of_step, trial.resume_point), str(trial.remote or trial.local_path)
     return {
         "trial": trial.trial_id,
         "number": trial.number,
@@ -66,7 +70,7 @@ def _as_data(trial: "Trial", metric: str, score: float | None) -> dict[str, Any]
         "metric": metric,
         "score": score,
         "metrics": trial.last_metrics(),
-        "checkpoint": in_bucket or (trial.checkpoint and trial.checkpoint.path),
+        "checkpoint": stored and str((trial.remote or Path(trial.local_path)) / stored.name),
         "folder": folder,
         "command": trial.command or None,
     }

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tuneyard.common.errors import parse_size
+from tuneyard.common.notices import warn
 from tuneyard.common.text import file_name
 from tuneyard.core.state import Rules
 from tuneyard.driver import engine_choice
@@ -231,10 +232,9 @@ def _warn_if_searcher_starves(search: Search) -> None:
     if isinstance(scheduler, ResourceChangingScheduler):
         scheduler = scheduler._base_scheduler
     if isinstance(scheduler, FreezeThawScheduler) and isinstance(searcher, ModelSearcher):
-        warnings.warn(
+        warn(
             f"{type(searcher).__name__} learns from trials that have ended, and freeze-thaw keeps "
-            "most of them paused. Leave the search out, and it proposes the configs itself.",
-            stacklevel=_CALLER_OF_FIT,
+            "most of them paused. Leave the search out, and it proposes the configs itself."
         )
 
 

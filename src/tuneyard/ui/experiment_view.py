@@ -65,14 +65,14 @@ class ExperimentView:
     def scores(self, metric: str) -> dict[Trial, float | None]:
         return {trial: last_value(self.journal, trial, metric) for trial in self.trials}
 
-    def best_scores(self, metric: str, mode: str) -> dict[Trial, float | None]:
-        def best_of(trial: Trial) -> float | None:
-            values = (
-                value for _, value in self.journal.values(trial.number, metric, 0, trial.steps)
-            )
-            return (min if mode == "min" else max)(filter(math.isfinite, values), default=None)
-
-        return {trial: best_of(trial) for trial in self.trials}
+    def best_steps(self, metric: str, mode: str) -> dict[Trial, tuple[int, float]]:
+        """Each trial's best value, after the first step that had it."""
+        best_of, found = min if mode == "min" else max, {}
+        for trial in self.trials:
+            values = self.journal.values(trial.number, metric, 0, trial.steps)
+            if finite := [each for each in values if math.isfinite(each[1])]:
+                found[trial] = best_of(finite, key=lambda each: each[1])
+        return found
 
     def best(self) -> Trial | None:
         """By the experiment's own metric and mode."""

@@ -52,7 +52,8 @@ def _announce_best(results: ResultGrid, metric: str, command: Command) -> None:
 def _announce_best_step(results: ResultGrid, metric: str) -> None:
     """That is what the search goes by. The trial that had it may have overfitted since."""
     with contextlib.suppress(RuntimeError):
-        if (best := results.get_best_result(scope="all")) is not results.get_best_result():
-            score = best._score(metric, results._mode or "", "all")
+        best, by_last = results.get_best_result(scope="all"), results.get_best_result()
+        score = best._score(metric, results._mode or "", "all")
+        if score != by_last._trial.scores[metric]:
             say(f"Best at any step: {best._trial}, with {metric}={score:g}")
             say(f"  {best._trial.command}")
