@@ -1,13 +1,15 @@
 import contextlib
+import json
 import os
 
 import pytest
-from support import checkpoints, climb, load_state
+from clusters import cli
+from support import checkpoints, climb, load_state, report_with_state
 
 import tuneyard
 from tuneyard import tune
 from tuneyard.tune.error import StorageError
-from tuneyard.tune.schedulers import HyperBandForBOHB
+from tuneyard.tune.schedulers import FreezeThawScheduler, HyperBandForBOHB
 from tuneyard.tune.search.bohb import TuneBOHB
 
 BEST = {"metric": "score", "mode": "max"}
@@ -51,6 +53,45 @@ def test_superseded_checkpoints_go_first_and_then_those_of_the_worst_trials(swee
     results = sweep(climb, space, max_total_size=41_000, **BEST)
     assert [len(checkpoints(result)) for result in results] == [1, 0, 1, 0, 2]
     assert results[1].checkpoint is None
+
+
+def test_of_equal_trials_the_one_that_is_named_best_keeps_its_checkpoint(sweep):
+    tuneyard.init(num_cpus=1)
+    space = {"rate": 1, "steps": 2, "size": 10_000}
+    results = sweep(climb, space, num_samples=6, max_total_size=31_000, **BEST)
+    assert results.get_best_result().checkpoint
+    assert not results[3].checkpoint
+
+
+def overfit(config):
+    """The better a trial is at step 3, the worse it ends."""
+    for step in range(load_state(default={"step": 0})["step"] + 1, 9):
+        score = config["rate"] * (3 - abs(step - 3)) + step / 100
+        report_with_state({"score": score}, {"step": step}, 100_000)
+
+
+@pytest.mark.parametrize("room", [6, 9])
+@pytest.mark.parametrize("scheduler", ["fifo", "freeze_thaw"])
+def test_the_best_by_last_result_and_the_best_at_any_step_both_stay(sweep, folder, scheduler, room):
+    tuneyard.init(num_cpus=room - 5)
+    watch = Watch(folder)
+    results = sweep(
+        overfit,
+        {"rate": tune.grid_search([n / 14 for n in range(14, 0, -1)])},
+        scheduler=FreezeThawScheduler(8, 0, 0) if scheduler == "freeze_thaw" else None,
+        max_total_size=room * 101_000,
+        checkpoint_score_attribute="score",
+        callbacks=[watch],
+        **BEST,
+    )
+    assert results.num_terminated == 14
+    assert watch.most <= room * 100_000
+    assert results.get_best_result().checkpoint
+    winner = results.get_best_result(scope="all")
+    assert winner.config["rate"] == 1
+    assert load_state(winner.get_best_checkpoint("score", "max"))["step"] == 3
+    named = json.loads(cli("best", folder, "--any-step", "--json"))["checkpoint"]
+    assert load_state(tune.Checkpoint(named))["step"] == 3
 
 
 def test_a_class_is_held_to_the_budget_though_its_size_is_not_known_ahead(sweep, folder):

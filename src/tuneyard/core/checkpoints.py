@@ -14,7 +14,7 @@ from tuneyard.core.events import Checkpointed, CheckpointInfo, CheckpointsListed
 from tuneyard.core.reasons import DiskBudgetFull
 
 _Ranking = list[tuple[float, int]]
-"""Scores with the numbers of their trials or checkpoints, worst first. The newer wins a tie."""
+"""Worst first: a trial's checkpoints by `_rank`, or trials by `_standing`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,14 +26,19 @@ class _Owner:
     ranked: _Ranking = field(default_factory=list)
     resume_from: int | None = None
     failed: bool = False
-    standing: tuple[float, int] = (-math.inf, 0)
-    """Its entry in each of `rankings`."""
-    rankings: list[_Ranking] = field(default_factory=list)
+    entries: list[tuple[_Ranking, tuple[float, int]]] = field(default_factory=list)
+    """The rankings of trials that it is in, each with its entry there."""
+
+    @property
+    def best(self) -> int:
+        return self.ranked[-1][1]
 
     def best_and_latest(self) -> set[int]:
         """The two that matter. Its other checkpoints are superseded."""
-        _, best = self.ranked[-1]
-        return {best} if self.resume_from is None else {best, self.resume_from}
+        return {self.best} if self.resume_from is None else {self.best, self.resume_from}
+
+
+_Owned = tuple[_Owner, CheckpointInfo]
 
 
 class Checkpoints:
@@ -54,6 +59,8 @@ class Checkpoints:
         self._done: _Ranking = []
         self._failed: _Ranking = []
         self._past_their_best: _Ranking = []
+        self._by_best_checkpoint: _Ranking = []
+        """The owners whose checkpoints have scores, by the best of those and not by the latest."""
         self._writing: dict[int, int] = {}
         self._total = 0
         self._largest = 0
@@ -99,16 +106,19 @@ class Checkpoints:
         if self._limit == math.inf or (owner := self._owners.get(trial)) is None:
             return
         _unrank(owner)
-        important, owner.rankings = owner.best_and_latest(), [self._all]
+        important, rankings = owner.best_and_latest(), [self._all]
         if len(owner.checkpoints) > len(important):
-            owner.rankings.append(self._with_superseded)
+            rankings.append(self._with_superseded)
         if trial not in self._unfinished:
-            owner.rankings.append(self._failed if owner.failed else self._done)
+            rankings.append(self._failed if owner.failed else self._done)
         elif important != {owner.resume_from}:
-            owner.rankings.append(self._past_their_best)
-        owner.standing = self._scores.get(trial, -math.inf), trial
-        for ranking in owner.rankings:
-            insort(ranking, owner.standing)
+            rankings.append(self._past_their_best)
+        standing = _standing(self._scores.get(trial, -math.inf), trial)
+        owner.entries = [(ranking, standing) for ranking in rankings]
+        if (best_score := owner.ranked[-1][0]) > -math.inf:
+            owner.entries.append((self._by_best_checkpoint, _standing(best_score, trial)))
+        for ranking, entry in owner.entries:
+            insort(ranking, entry)
 
     def requested(self, request: DiskRequested) -> None:
         self._writing.pop(request.trial, None)
@@ -124,12 +134,11 @@ class Checkpoints:
         """Set if the budget could not hold what one more unfinished trial makes necessary.
 
         That is a resume point for each of `trials` and for the new one, one checkpoint that is
-        being written, and those of the best finished trial.
+        being written, and the best ones.
         """
         if not trials or self._limit == math.inf:
             return None
-        best = self._best_finished()
-        needed = (trials + 2 + (len(best.best_and_latest()) if best else 0)) * self._largest
+        needed = (trials + 2 + self._room_for_the_best()) * self._largest
         return DiskBudgetFull(trials, self._largest) if needed > self._limit else None
 
     def decide(self, commands: list[Command]) -> None:
@@ -140,16 +149,27 @@ class Checkpoints:
             self._grown.clear()
             self._make_room(0, commands)
         if self.waiting:
-            self._allow_writes(commands, keep_spare=True)
+            self._allow_writes(commands, is_last_resort=False)
 
     def unblock(self, commands: list[Command]) -> None:
         """No room will come free by itself, so use the spare room too, or else give up."""
-        if not self._allow_writes(commands, keep_spare=False):
+        if not self._allow_writes(commands, is_last_resort=True):
             first = next(iter(self.waiting.values()))
             kept = self._total - sum(checkpoint.size for _, checkpoint in self._expendable())
-            # A resume point for each, one being written, and two of the best finished trial's.
-            enough = (len(self._unfinished) + 3) * self._largest
+            # A resume point for each, one being written, and the most that the best ones take.
+            count = len(self._unfinished) + 1 + (4 if self._by_best_checkpoint else 1)
+            enough = count * self._largest
             commands.append(OutOfDisk(first.trial, first.size or self._largest, kept, enough))
+
+    def _room_for_the_best(self) -> int:
+        """In checkpoints. Where they have scores, room is kept before any trial is past its best.
+
+        Then the best finished trial has up to two, and there is the best checkpoint of the leading
+        trial and the best of all.
+        """
+        best = self._best_finished()
+        finished = len(best.best_and_latest()) if best else 0
+        return max(finished, 1) + 2 if self._by_best_checkpoint else finished
 
     def _trim(self, owner: _Owner, commands: list[Command]) -> None:
         """Keep the best `num_to_keep`. The resume point stays, however it scores."""
@@ -158,27 +178,27 @@ class Checkpoints:
                 if number != owner.resume_from:
                     self._drop(owner, owner.checkpoints[number], commands)
 
-    def _allow_writes(self, commands: list[Command], keep_spare: bool) -> bool:
+    def _allow_writes(self, commands: list[Command], is_last_resort: bool) -> bool:
         before = len(self.waiting)
         for trial, request in list(self.waiting.items()):
             size = self._largest if request.size is None else request.size
             if request.size is None and not size and self._writing:
                 continue  # Wait for the first checkpoint to show how large they are.
             # If resume points filled the budget, no trial could ever replace its own.
-            spare = self._largest if keep_spare and trial not in self._owners else 0
-            if self._make_room(size + spare, commands):
+            spare = 0 if is_last_resort or trial in self._owners else self._largest
+            if self._make_room(size + spare, commands, is_last_resort):
                 del self.waiting[trial]
                 self._writing[trial] = size
                 commands.append(AllowWrite(trial, request.attempt))
         return len(self.waiting) < before
 
-    def _make_room(self, size: int, commands: list[Command]) -> bool:
+    def _make_room(self, size: int, commands: list[Command], is_last_resort: bool = False) -> bool:
         """Drop nothing unless that makes enough room."""
         excess = self._total + sum(self._writing.values()) + size - self._limit
         if excess <= 0:
             return True
         victims = []
-        for owner, checkpoint in self._expendable():
+        for owner, checkpoint in self._in_order_of_dropping(is_last_resort):
             victims.append((owner, checkpoint))
             if (excess := excess - checkpoint.size) <= 0:
                 for victim in victims:
@@ -186,8 +206,20 @@ class Checkpoints:
                 return True
         return False
 
-    def _expendable(self) -> Iterator[tuple[_Owner, CheckpointInfo]]:
-        """In the order in which they go, each time from the worst trial up."""
+    def _in_order_of_dropping(self, is_last_resort: bool) -> Iterator[_Owned]:
+        """The best checkpoint of all goes last, if at all. Its trial may have overfitted since."""
+        top = self._first_in(self._by_best_checkpoint)
+        held_back = []
+        for owner, checkpoint in self._expendable():
+            if owner is top and checkpoint.number == owner.best:
+                held_back.append((owner, checkpoint))
+            else:
+                yield owner, checkpoint
+        if is_last_resort:
+            yield from held_back
+
+    def _expendable(self) -> Iterator[_Owned]:
+        """Kind by kind, each time from the worst trial up."""
         for owner in self._owners_in(self._with_superseded):
             important = owner.best_and_latest()
             yield from (
@@ -199,11 +231,15 @@ class Checkpoints:
             if owner is not best:
                 yield from ((owner, owner.checkpoints[n]) for n in owner.best_and_latest())
         for owner in self._owners_in(self._past_their_best):
-            if owner.standing != self._all[-1]:
-                yield owner, owner.checkpoints[owner.ranked[-1][1]]
+            if owner is not self._first_in(self._all):
+                yield owner, owner.checkpoints[owner.best]
 
     def _owners_in(self, *rankings: _Ranking) -> Iterator[_Owner]:
-        return (self._owners[trial] for ranking in rankings for _, trial in ranking)
+        return (self._owners[abs(trial)] for ranking in rankings for _, trial in ranking)
+
+    def _first_in(self, *rankings: _Ranking) -> _Owner | None:
+        best = max((ranking[-1] for ranking in rankings if ranking), default=None)
+        return self._owners[abs(best[1])] if best else None
 
     def _drop(self, owner: _Owner, checkpoint: CheckpointInfo, commands: list[Command]) -> None:
         del owner.checkpoints[checkpoint.number]
@@ -217,14 +253,19 @@ class Checkpoints:
         commands.append(DropCheckpoint(owner.trial, checkpoint.number))
 
     def _best_finished(self) -> _Owner | None:
-        best = max(self._done[-1:] + self._failed[-1:], default=None)
-        return self._owners[best[1]] if best else None
+        return self._first_in(self._done, self._failed)
+
+
+def _standing(score: float, trial: int) -> tuple[float, int]:
+    """The older trial wins a tie, as in `get_best_result`. Without scores, the newer is kept."""
+    return score, -trial if score > -math.inf else trial
 
 
 def _rank(checkpoint: CheckpointInfo) -> tuple[float, int]:
+    """The newer wins a tie."""
     return checkpoint.score, checkpoint.number
 
 
 def _unrank(owner: _Owner) -> None:
-    for ranking in owner.rankings:
-        del ranking[bisect_left(ranking, owner.standing)]
+    for ranking, entry in owner.entries:
+        del ranking[bisect_left(ranking, entry)]

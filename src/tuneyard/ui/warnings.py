@@ -84,11 +84,12 @@ def disk_budget_full(reason: DiskBudgetFull) -> str:
 
 
 def out_of_disk(trial: Trial, update: commands.OutOfDisk, limit: int, storage: Storage) -> str:
+    enough = format_bytes(update.enough * 1.006)  # So that it is never rounded down.
     return (
         f"max_total_size ({format_bytes(limit)}) is too small to go on: {trial} needs "
         f"{format_bytes(update.needed)} for a checkpoint, and {format_bytes(update.kept)} are "
         "resume points or the best trial's. Nothing is lost. Allow "
-        f"{format_bytes(update.enough)}: Tuner.restore({storage.restore_arguments()}, "
+        f"{enough}: Tuner.restore({storage.restore_arguments()}, "
         "max_total_size=...)"
     )
 
