@@ -218,6 +218,25 @@ def test_pbt_changes_config_and_state_together(sweep, folder, synch, paused_memo
     assert all(len(json.loads(line)) == 6 for line in takeovers)
 
 
+def test_pbt_replaces_about_its_quantile_of_a_population_that_takes_turns(sweep, folder):
+    def train(config):
+        for step in range(load_state(default={"step": 0})["step"] + 1, 4):
+            report_with_state({"score": config["x"]}, {"step": step})
+
+    tuneyard.init(num_cpus=1)
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=1,
+        hyperparam_mutations={"x": tune.uniform(0, 1)},
+        resample_probability=1,
+    )
+    scheduler._seed = 0
+    space = {"x": tune.grid_search(random.Random(0).sample([n / 40 for n in range(40)], 40))}
+    sweep(train, space, scheduler=scheduler, stop={"training_iteration": 3}, **BEST)
+    takeovers = len((folder / "pbt_global.txt").read_text().splitlines())
+    assert 0.1 < takeovers / (40 * 2) < 0.35
+
+
 def test_synchronous_pbt_keeps_the_population_in_step(sweep):
     class Spread(tune.Callback):
         def on_trial_result(self, trials, **info):

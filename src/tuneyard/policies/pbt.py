@@ -204,9 +204,10 @@ class PopulationBasedTraining(RankingScheduler):
         config, _ = self._get_new_config(trial, donor)
         if not (tune_controller.clone_trial(trial, donor, config) and donor.resume_point):
             return
+        # It keeps its poor score until it has a new one. With its donor's, the population would
+        # soon seem so good that nearly every new score was among the worst.
         member = self._members[trial]
         member.since = member.time = self._time(flatten(donor.resume_point.result)) or 0.0
-        member.merit = self._members[donor].merit
         self._num_perturbations += 1
         if self._log_config:
             log_cloning(trial, donor, config)
