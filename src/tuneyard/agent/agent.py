@@ -56,6 +56,8 @@ EXIT_GRACE = 5.0
 
 _CHECK_INTERVAL = 0.1
 _SAMPLE_INTERVAL = 2.0
+_PARKED_SAMPLE_INTERVAL, _CHECKS_PER_PARKED_CHECK = 30.0, 10
+"""There may be hundreds of parked processes, and they hardly change."""
 _BUSY_INTERVAL = 0.01
 _SIGTERM_DELAY = 0.5
 """Seconds by which an exit through SIGTERM is reported late.
@@ -111,6 +113,7 @@ class Agent:
         self._delayed: deque[tuple[float, FromAgent]] = deque()
         self._external_memory = Share(machine.name)
         self._next_check = self._next_measuring = 0.0
+        self._checks = 0
 
     def start_template(self, share: Share) -> None:
         """Ahead of the first attempt, which is expected to have this share."""
@@ -290,6 +293,8 @@ class Agent:
 
     def _send(self, attempt: Attempt, message: ToTrial) -> None:
         # A message from one of its workers does not end a trial's wait for them.
+        if attempt.is_parked:
+            _set_parked(attempt, False)
         attempt.awaits_driver &= attempt.is_trial and isinstance(message, WorkerMessage)
         if attempt.channel:
             self._selector.send(attempt.channel, message)
@@ -357,6 +362,7 @@ class Agent:
         if attempt.frozen:
             attempt.signal_if_frozen(signal.SIGCONT)
             attempt.frozen = attempt.command_frozen = False
+            _set_parked(attempt, False)
             self._receive(attempt)
 
     def _lose(self, attempt: Attempt, cause: str) -> None:
@@ -369,12 +375,14 @@ class Agent:
             self._outbox.append(
                 messages.AgentWarning(f"{text} They will use their checkpoints instead.")
             )
+        _set_parked(attempt, attempt.awaits_driver or attempt.frozen)
         self._outbox.append(messages.Examined(*attempt.id, footprint))
 
     # Periodic work
 
     def _run_periodic_checks(self, now: float) -> None:
         attempts = self._attempts.values()
+        self._checks += 1
         while self._delayed and self._delayed[0][0] <= now:
             self._outbox.append(self._delayed.popleft()[1])
         self._templates.check_supervisors()
@@ -389,6 +397,8 @@ class Agent:
         for attempt in attempts:
             if now > attempt.waiting_since + _CHECK_INTERVAL:
                 attempt.freeze_command()
+            if attempt.is_parked and self._checks % _CHECKS_PER_PARKED_CHECK:
+                continue
             self._outbox += attempt.new_output()
             for log in attempt.logs:
                 logs.rotate(log)
@@ -402,7 +412,8 @@ class Agent:
             if attempt.tracker.measured:
                 self._monitor.sample(attempt.tracker)
             if now >= attempt.next_sample and attempt.is_trial:
-                attempt.next_sample = now + _SAMPLE_INTERVAL
+                interval = _PARKED_SAMPLE_INTERVAL if attempt.is_parked else _SAMPLE_INTERVAL
+                attempt.next_sample = now + interval
                 use = self._monitor.memory_use(attempt.tracker)
                 self._outbox.append(messages.MemorySample(*attempt.id, use))
         self._update_external_memory()
@@ -412,3 +423,8 @@ class Agent:
         if external != self._external_memory:
             self._external_memory = external
             self._outbox.append(messages.ExternalMemory(external))
+
+
+def _set_parked(attempt: Attempt, is_parked: bool) -> None:
+    attempt.is_parked = is_parked
+    attempt.next_sample = min(attempt.next_sample, time.monotonic() + _SAMPLE_INTERVAL)

@@ -49,6 +49,8 @@ class Attempt:
     deadline: float = math.inf
     """When to kill it, on the monotonic clock."""
     next_sample: float = 0.0
+    is_parked: bool = False
+    """It has been measured for a pause, and has had no order since."""
     frozen: bool = False
     """Its processes have been stopped with SIGSTOP."""
     waiting_since: float = math.inf
