@@ -35,6 +35,9 @@ class Curve(NamedTuple):
         return Curve(at_rungs, step, best, self.due, misses)
 
 
+_EMPTY = Curve()
+
+
 class Curves:
     """The curves by trial, the oldest first. The journal stores each as a plain tuple."""
 
@@ -43,7 +46,7 @@ class Curves:
         self._curves = {trial: Curve._make(row) for trial, row in table.items()}
 
     def __getitem__(self, trial: Trial) -> Curve:
-        return self._curves.get(trial, Curve())
+        return self._curves.get(trial, _EMPTY)
 
     def __setitem__(self, trial: Trial, curve: Curve) -> None:
         self._curves[trial], self._table[trial] = curve, tuple(curve)

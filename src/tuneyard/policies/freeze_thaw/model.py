@@ -81,7 +81,7 @@ class CurveModel:
         return Forecast(mean - self._losses.min(), np.maximum(std, 1e-6))
 
     def _fit(self, parameters: list[float]) -> tuple[Any, float]:
-        process = GaussianProcessRegressor(
+        process = _Regressor(
             _CurveKernel(self._configs, parameters),
             alpha=1e-6 + _PRIOR[-1] * math.exp(parameters[len(_PRIOR) - 1]),
             optimizer=None,
@@ -89,7 +89,15 @@ class CurveModel:
         with _cheaply():
             process.fit(self._inputs, self._losses)
         log_prior = -sum(each**2 for each in parameters) / 2
-        return process, process.log_marginal_likelihood_value_ + log_prior
+        log_likelihood = -self._losses @ process.alpha_ / 2 - np.log(process.L_.diagonal()).sum()
+        return process, log_likelihood + log_prior
+
+
+class _Regressor(GaussianProcessRegressor):  # type: ignore[misc]
+    """Its `fit` factors the kernel once, and not again for a likelihood that follows from that."""
+
+    def log_marginal_likelihood(self, *_: Any, **__: Any) -> float:
+        return math.nan
 
 
 class _CurveKernel(Kernel):  # type: ignore[misc]
