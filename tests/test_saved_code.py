@@ -1,5 +1,6 @@
 """Trials run the code of the sweep's first day, whatever has happened to it since."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -107,7 +108,8 @@ def test_only_source_is_copied_and_the_commit_diff_and_packages_are_recorded(pro
     git("commit", "-qm", "first")
     others = "out/made.py", "local.yaml", "env/pyvenv.cfg", "env/lib/library.py", "weights.pt"
     write(dict.fromkeys(others, "") | {"new.py": "", "huge.py": "#" * 2_000_000})
-    write({"train.py": "print('score=2')\n", "data.csv": "private"})
+    secret = os.urandom(8).hex()  # Not a word, since this checkout's own diff is recorded too.
+    write({"train.py": "print('score=2')\n", "data.csv": secret})
     cli("sweep", "--name=s", sys.executable, "train.py")
     names, record = saved(project)
     assert names == ["new.py", "train.py"]
@@ -115,7 +117,7 @@ def test_only_source_is_copied_and_the_commit_diff_and_packages_are_recorded(pro
     assert f"commit {git('rev-parse', 'HEAD')}" in text
     assert "+print('score=2')" in text
     assert f"pytest=={pytest.__version__}" in text
-    assert "private" not in text
+    assert secret not in text
     assert record.stat().st_mode & 0o077 == 0
 
 
