@@ -103,11 +103,7 @@ class Agent:
         self._by_process: dict[AttemptId, Attempt] = {}
         """Each process's latest attempt, which may have ended, by its `process_id`."""
         self._lost_cards = LostCards(
-            machine.name,
-            self._cards,
-            self._attempts.values(),
-            self._idle,
-            kill=lambda attempt: self._kill_after(attempt, 0),
+            machine.name, self._cards, self._attempts.values(), self._idle, on_lost=self._lose
         )
         self._outbox: list[FromAgent] = []
         self._delayed: deque[tuple[float, FromAgent]] = deque()
@@ -292,9 +288,9 @@ class Agent:
     # Messages to and from attempts
 
     def _send(self, attempt: Attempt, message: ToTrial) -> None:
-        # A message from one of its workers does not end a trial's wait for them.
         if attempt.is_parked:
             _set_parked(attempt, False)
+        # A message from one of its workers does not end a trial's wait for them.
         attempt.awaits_driver &= attempt.is_trial and isinstance(message, WorkerMessage)
         if attempt.channel:
             self._selector.send(attempt.channel, message)

@@ -22,14 +22,14 @@ class LostCards:
         cards: CardWatcher,
         attempts: Collection[Attempt],
         idle: IdleProcesses,
-        kill: Callable[[Attempt], None],
+        on_lost: Callable[[Attempt, str], None],
     ) -> None:
         """`attempts` is a live view of the agent's."""
         self._node = node
         self._cards = cards
         self._attempts = attempts
         self._idle = idle
-        self._kill = kill
+        self._on_lost = on_lost
 
     def check(self, failed: Attempt | None = None) -> list[FromAgent]:
         """`failed` has just exited, and is excused if a card is to blame."""
@@ -49,7 +49,7 @@ class LostCards:
                 why = self._cards.why_outdated(attempt.mask, attempt.visible_gpus)
             attempt.lost_because = attempt.lost_because or why
             if why and attempt is not failed:
-                self._kill(attempt)
+                self._on_lost(attempt, attempt.lost_because)
         return news
 
     def stuck(self, now: float) -> list[Attempt]:

@@ -62,7 +62,7 @@ def best(
 def _as_data(trial: "Trial", metric: str, score: float | None, step: int | None) -> dict[str, Any]:
     """The checkpoint is that of `step` if there is one, and else the latest."""
     of_step = (each for each in trial.checkpoints.values() if each.progress.step == step)
-    stored, folder = next(of_step, trial.resume_point), str(trial.remote or trial.local_path)
+    stored, folder = next(of_step, trial.resume_point), trial.remote or Path(trial.local_path)
     return {
         "trial": trial.trial_id,
         "number": trial.number,
@@ -70,7 +70,7 @@ def _as_data(trial: "Trial", metric: str, score: float | None, step: int | None)
         "metric": metric,
         "score": score,
         "metrics": trial.last_metrics(),
-        "checkpoint": stored and str((trial.remote or Path(trial.local_path)) / stored.name),
-        "folder": folder,
+        "checkpoint": stored and str(folder / stored.name),
+        "folder": str(folder),
         "command": trial.command or None,
     }

@@ -230,8 +230,9 @@ class Checkpoints:
         for owner in self._owners_in(self._done, self._failed):
             if owner is not best:
                 yield from ((owner, owner.checkpoints[n]) for n in owner.best_and_latest())
+        leader = self._first_in(self._all)
         for owner in self._owners_in(self._past_their_best):
-            if owner is not self._first_in(self._all):
+            if owner is not leader:
                 yield owner, owner.checkpoints[owner.best]
 
     def _owners_in(self, *rankings: _Ranking) -> Iterator[_Owner]:

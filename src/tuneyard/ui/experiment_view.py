@@ -66,7 +66,7 @@ class ExperimentView:
         return {trial: last_value(self.journal, trial, metric) for trial in self.trials}
 
     def best_steps(self, metric: str, mode: str) -> dict[Trial, tuple[int, float]]:
-        """Each trial's best value, after the first step that had it."""
+        """For each trial, the first step that had its best value, and that value."""
         best_of, found = min if mode == "min" else max, {}
         for trial in self.trials:
             values = self.journal.values(trial.number, metric, 0, trial.steps)

@@ -204,12 +204,10 @@ class FreezeThawScheduler(RankingScheduler):
                 if outlook.chance(trial) > _HOPELESS or self._curves.leads(trial, leader)
             ]
         switches = {kind: self._cost(kind) for kind in Switch}
-        costs: dict[Trial | None, float] = {
-            t: switches[_switch_to(controller, t)] + _steps_to_repeat(controller, t)
-            if t.paused
-            else 0
-            for t in trials
-        }
+        costs: dict[Trial | None, float] = dict.fromkeys(trials, 0.0)
+        for each in (trial for trial in trials if trial.paused):
+            kind = _switch_to(controller, each)
+            costs[each] = switches[kind] + _steps_to_repeat(controller, each)
         if may_add:
             costs[None] = switches[Switch.NEW]
         least_switch = min((costs[t] for t in costs if t is None or t.paused), default=0)
