@@ -110,7 +110,6 @@ def test_libraries_are_imported_once_and_own_code_every_time(sweep, counted, fre
     source = """
         import os, random, time
         import model
-        import lazy
 
         os.environ["MODE"] = "set"
         import picky
@@ -123,9 +122,45 @@ def test_libraries_are_imported_once_and_own_code_every_time(sweep, counted, fre
     options = {"max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
     results = sweep(command, num_samples=4, metric="x", mode="min", **options)
     assert len({result.metrics["x"] for result in results if result.metrics["ok"]}) == 4
-    imports = [counted(name) for name in ("heavy", "lazy", "picky", "model")]
-    # A trial that is stopped has a moment to tell of `lazy`, and on a busy machine may miss it.
-    assert imports in ([[4] * 4] if fresh else [[1, lazy, 4, 4] for lazy in (2, 3)])
+    imports = [counted(name) for name in ("heavy", "picky", "model")]
+    assert imports == ([4, 4, 4] if fresh else [1, 4, 4])
+
+
+def test_a_script_that_overlooks_a_signal_and_is_stopped_still_has_its_library_preloaded(
+    sweep, counted
+):
+    source = """
+        import ctypes, functools, operator, os, time
+        pause = ctypes.CDLL(None).pause
+        import lazy
+
+        # No Python runs between these, so the signal that ends the pause does not end the sleep.
+        report = functools.partial(os.write, 1, b"x=1\\n")
+        list(map(operator.call, [report, pause, functools.partial(time.sleep, 1000)]))
+    """
+    write("train.py", source)
+    options = {"max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
+    command = tune.command([sys.executable, "train.py"])
+    assert sweep(command, num_samples=8, metric="x", mode="min", **options).errors == []
+    # The template learns from the first trial that answers in time, which need not be the first.
+    assert counted("lazy") < 8
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_script_may_clear_its_environment(sweep, fresh):
+    source = """
+        import os
+        os.environ.clear()
+        import tensorboardX
+        from tuneyard import tune
+
+        tensorboardX.SummaryWriter("runs").close()
+        tune.report({"x": 3, "id": tune.get_context().get_trial_id()})
+    """
+    write("train.py", source)
+    command = tune.command([sys.executable, "train.py"], fresh=fresh)
+    (result,) = sweep(command, metric="x", mode="min")
+    assert (result.error, result.metrics["id"]) == (None, result.metrics["trial_id"])
 
 
 def test_a_module_beside_the_script_wins_over_one_that_the_template_has(sweep):

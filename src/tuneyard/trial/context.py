@@ -1,6 +1,5 @@
 """The functions that a trainable calls: reporting, loading checkpoints, and asking about itself."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +24,7 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) 
     check_type("checkpoint", checkpoint, Checkpoint)
     if Session.current:
         Session.current.report(metrics, checkpoint)
-    elif hooks.SOCKET in os.environ:
+    elif hooks.variable(hooks.SOCKET):
         hooks.call("report", plain_metrics(metrics), checkpoint and checkpoint._lasting_directory())
     else:
         _notices.warn_once("outside", "report() does nothing outside a trial's own process.")
@@ -34,7 +33,7 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) 
 def get_checkpoint() -> Checkpoint | None:
     """The checkpoint to resume from, or None if the trial starts from the beginning."""
     if (session := Session.current) is None:
-        folder = hooks.SOCKET in os.environ and hooks.call("get_checkpoint")
+        folder = hooks.variable(hooks.SOCKET) and hooks.call("get_checkpoint")
         return Checkpoint(folder) if folder else None
     session.can_resume = True
     return session.checkpoint
@@ -44,7 +43,7 @@ def should_checkpoint() -> bool:
     """Whether the trial's resources are needed elsewhere, so that it should save now."""
     if Session.current:
         return Session.current.checkpoint_wanted()
-    return hooks.SOCKET in os.environ and bool(hooks.call("should_checkpoint"))
+    return bool(hooks.variable(hooks.SOCKET) and hooks.call("should_checkpoint"))
 
 
 def get_context() -> "TuneContext":
@@ -62,13 +61,15 @@ class TuneContext:
         return Session.current.program.experiment if Session.current else None
 
     def get_trial_id(self) -> str | None:
-        return Session.current.assignment.trial_id if Session.current else os.getenv(hooks.TRIAL_ID)
+        session = Session.current
+        return session.assignment.trial_id if session else hooks.variable(hooks.TRIAL_ID) or None
 
     def get_trial_name(self) -> str | None:
         return Session.current.assignment.trial_name if Session.current else None
 
     def get_trial_dir(self) -> str | None:
-        return Session.current.assignment.folder if Session.current else os.getenv(hooks.TRIAL_DIR)
+        session = Session.current
+        return session.assignment.folder if session else hooks.variable(hooks.TRIAL_DIR) or None
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
         """The current share. In a worker or a service, that process's own."""

@@ -4,6 +4,7 @@ import builtins
 import gc
 import importlib
 import io
+import itertools
 import os
 import runpy
 import signal
@@ -33,12 +34,17 @@ def run(main: Callable[[], object], own_package: str) -> NoReturn:
     imports, pid = ImportWatch(own_package, hooks.warn), os.getpid()
     imports.start()
 
-    def send_imports(*_: object) -> None:
+    def send_imports() -> None:
         if os.getpid() == pid:
             new = imports.new_imports() or Imported([], [])
             hooks.call("imported", new.modules, new.unsafe, wait=False)
 
-    signal.signal(SEND_IMPORTS, send_imports)
+    def answer_once(*_: object) -> None:
+        if next(requests) == 0:  # A repeat must not interrupt the answer with an empty one.
+            send_imports()
+
+    requests = itertools.count()
+    signal.signal(SEND_IMPORTS, answer_once)
     signal.siginterrupt(SEND_IMPORTS, False)
     status = _exit_status(main)
     send_imports()

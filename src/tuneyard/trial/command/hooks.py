@@ -25,6 +25,14 @@ RETURNED = "objective"
 
 _GPU_INTERVAL = 0.5
 
+_at_start: dict[str, str] = vars(sys).setdefault("_tuneyard_environment", {})
+"""Kept in `sys`, because `sitecustomize` loads a second copy of this file."""
+
+
+def variable(name: str) -> str:
+    """One of the trial's variables, even if the script has cleared them. Empty outside a trial."""
+    return os.environ.get(name) or _at_start.get(name, "")
+
 
 def call(request: str, *arguments: Any, wait: bool = True) -> Any:
     """Ask the trial's process. Raises `SystemExit` if the trial is stopped instead."""
@@ -33,7 +41,7 @@ def call(request: str, *arguments: Any, wait: bool = True) -> Any:
 
     with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(ConnectionError):
         connection.settimeout(None)
-        connection.connect("\0" + os.environ[SOCKET])
+        connection.connect("\0" + variable(SOCKET))
         connection.sendall(json.dumps([request, *arguments]).encode(), socket.MSG_NOSIGNAL)
         connection.shutdown(socket.SHUT_WR)
         if not wait:
@@ -48,16 +56,16 @@ def call(request: str, *arguments: Any, wait: bool = True) -> Any:
 
 def warn(text: str) -> None:
     """`text` continues a sentence that names the trial."""
-    if SOCKET in os.environ:
+    if variable(SOCKET):
         call("warn", text, wait=False)
     else:
         print(f"tuneyard: This process {text}", file=sys.stderr)
 
 
 def can_prompt() -> bool:
-    if SOCKET not in os.environ:
+    if not variable(SOCKET):
         warn("goes on past breakpoint(), since only a trial's own process can have a prompt.")
-    return SOCKET in os.environ and bool(call("can_prompt"))
+    return bool(variable(SOCKET) and call("can_prompt"))
 
 
 def prompt(text: str) -> str:
@@ -65,6 +73,7 @@ def prompt(text: str) -> str:
 
 
 def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    _at_start.update(os.environ)
     after_import("wandb", _hook_wandb)
     after_import("torch", lambda torch: torch.cuda._lazy_call(lambda: _start_capping(torch.cuda)))
     for writer in ("tensorboard", "tensorboardX"):
@@ -103,7 +112,7 @@ def _hook_run(wandb: Any, run: Any) -> None:
 
     # As in W&B's own sweeps, the script's defaults cannot overwrite these.
     lock = getattr(run.config, "merge_locked", run.config.update_locked)
-    lock(json.loads(os.environ[CONFIG]), user="sweep", _allow_val_change=True)
+    lock(json.loads(variable(CONFIG)), user="sweep", _allow_val_change=True)
     log, finish, logged = run.log, run.finish, {}
 
     def hooked_log(data: Mapping[str, Any], *arguments: Any, **keywords: Any) -> None:

@@ -34,6 +34,8 @@ _SEARCH_TIME_FRACTION = 0.01
 _OUTPUT_GRACE = 1.0
 """Seconds for the rest of a pipeline, such as `tee`, once the command has exited."""
 _STOP_GRACE = 2.0
+_IMPORT_REQUESTS = 10
+_IMPORT_REQUEST_WAIT = 0.025
 
 
 class Watcher:
@@ -154,13 +156,21 @@ class Watcher:
             session.report(result.metrics, source)
 
     def _ask_for_imports(self) -> None:
-        """For the template to preload. The command may never reach its exit, where it tells."""
+        """For the template to preload. The command may never reach its exit, where it tells.
+
+        It is asked repeatedly, because Python overlooks a signal that comes just before it blocks.
+        """
         self._awaits_imports = False
-        if self._process.poll() is None:
+        for _ in range(_IMPORT_REQUESTS):
+            if self._process.poll() is not None:
+                return
             os.kill(self._process.pid, as_main.SEND_IMPORTS)
-            if not self._is_in_call:
-                sockets.is_readable(self._listener, _TICK)
+            if self._is_in_call:
+                return
+            if sockets.is_readable(self._listener, _IMPORT_REQUEST_WAIT):
                 self._answer_calls()
+                return
+            self._read_output()  # It cannot answer while it waits to print.
 
     def _new_save(self) -> Source | None:
         folder = self._checkpoints
