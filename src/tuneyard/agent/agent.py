@@ -18,6 +18,7 @@ from tuneyard.agent.gpu.suspender import Suspender, Verdict
 from tuneyard.agent.gpu.watcher import CardWatcher
 from tuneyard.agent.idle import IdleProcesses
 from tuneyard.agent.lost_cards import LostCards
+from tuneyard.agent.memory_samples import FIRST_SAMPLE_DELAY, MemorySampler
 from tuneyard.agent.messages import FromAgent, ToAgent
 from tuneyard.agent.monitor import Machine, Monitor, UsageTracker
 from tuneyard.agent.start_queue import StartQueue
@@ -55,9 +56,8 @@ EXIT_GRACE = 5.0
 """Seconds for `atexit` handlers and leftover threads, once the trainable itself has ended."""
 
 _CHECK_INTERVAL = 0.1
-_SAMPLE_INTERVAL = 2.0
-_PARKED_SAMPLE_INTERVAL, _CHECKS_PER_PARKED_CHECK = 30.0, 10
-"""There may be hundreds of parked processes, and they hardly change."""
+_CHECKS_PER_PARKED_CHECK = 10
+"""There may be hundreds of parked processes, and they hardly print."""
 _BUSY_INTERVAL = 0.01
 _SIGTERM_DELAY = 0.5
 """Seconds by which an exit through SIGTERM is reported late.
@@ -105,9 +105,11 @@ class Agent:
         self._lost_cards = LostCards(
             machine.name, self._cards, self._attempts.values(), self._idle, on_lost=self._lose
         )
+        self._sampler = MemorySampler(
+            machine.name, self._monitor, self._attempts.values(), self._by_process.values()
+        )
         self._outbox: list[FromAgent] = []
         self._delayed: deque[tuple[float, FromAgent]] = deque()
-        self._external_memory = Share(machine.name)
         self._next_check = self._next_measuring = 0.0
         self._checks = 0
 
@@ -209,7 +211,7 @@ class Agent:
             assignment.role,
             (launch.trial, launch.attempt),
             assignment.process_name,
-            next_sample=time.monotonic() + _SAMPLE_INTERVAL / 4,
+            next_sample=time.monotonic() + FIRST_SAMPLE_DELAY,
         )
         if self._program.echo:
             attempt.followers = list(map(logs.LogFollower, attempt.logs))
@@ -289,7 +291,7 @@ class Agent:
 
     def _send(self, attempt: Attempt, message: ToTrial) -> None:
         if attempt.is_parked:
-            _set_parked(attempt, False)
+            self._sampler.set_parked(attempt, False)
         # A message from one of its workers does not end a trial's wait for them.
         attempt.awaits_driver &= attempt.is_trial and isinstance(message, WorkerMessage)
         if attempt.channel:
@@ -358,7 +360,7 @@ class Agent:
         if attempt.frozen:
             attempt.signal_if_frozen(signal.SIGCONT)
             attempt.frozen = attempt.command_frozen = False
-            _set_parked(attempt, False)
+            self._sampler.set_parked(attempt, False)
             self._receive(attempt)
 
     def _lose(self, attempt: Attempt, cause: str) -> None:
@@ -371,7 +373,7 @@ class Agent:
             self._outbox.append(
                 messages.AgentWarning(f"{text} They will use their checkpoints instead.")
             )
-        _set_parked(attempt, attempt.awaits_driver or attempt.frozen)
+        self._sampler.set_parked(attempt, attempt.awaits_driver or attempt.frozen)
         self._outbox.append(messages.Examined(*attempt.id, footprint))
 
     # Periodic work
@@ -400,27 +402,8 @@ class Agent:
                 logs.rotate(log)
         if now >= self._next_measuring:
             self._outbox += self._lost_cards.check()
-            self._sample_memory(now)
+            self._outbox += self._sampler.sample(now)
             self._next_measuring = now + (time.monotonic() - now) / _MEASURING_TIME_FRACTION
 
-    def _sample_memory(self, now: float) -> None:
-        for attempt in self._attempts.values():
-            if attempt.tracker.measured:
-                self._monitor.sample(attempt.tracker)
-            if now >= attempt.next_sample and attempt.is_trial:
-                interval = _PARKED_SAMPLE_INTERVAL if attempt.is_parked else _SAMPLE_INTERVAL
-                attempt.next_sample = now + interval
-                use = self._monitor.memory_use(attempt.tracker)
-                self._outbox.append(messages.MemorySample(*attempt.id, use))
-        self._update_external_memory()
-
     def _update_external_memory(self) -> None:
-        external = self._monitor.external(each.tracker for each in self._by_process.values())
-        if external != self._external_memory:
-            self._external_memory = external
-            self._outbox.append(messages.ExternalMemory(external))
-
-
-def _set_parked(attempt: Attempt, is_parked: bool) -> None:
-    attempt.is_parked = is_parked
-    attempt.next_sample = min(attempt.next_sample, time.monotonic() + _SAMPLE_INTERVAL)
+        self._outbox += self._sampler.check_external()
