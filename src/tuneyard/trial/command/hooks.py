@@ -73,7 +73,7 @@ def prompt(text: str) -> str:
 
 
 def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
-    _at_start.update(os.environ)
+    _at_start.update({name: variable(name) for name in (SOCKET, CONFIG, TRIAL_ID, TRIAL_DIR)})
     after_import("wandb", _hook_wandb)
     after_import("torch", lambda torch: torch.cuda._lazy_call(lambda: _start_capping(torch.cuda)))
     for writer in ("tensorboard", "tensorboardX"):
