@@ -110,6 +110,7 @@ def test_libraries_are_imported_once_and_own_code_every_time(sweep, counted, fre
     source = """
         import os, random, time
         import model
+        import lazy
 
         os.environ["MODE"] = "set"
         import picky
@@ -122,8 +123,9 @@ def test_libraries_are_imported_once_and_own_code_every_time(sweep, counted, fre
     options = {"max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
     results = sweep(command, num_samples=4, metric="x", mode="min", **options)
     assert len({result.metrics["x"] for result in results if result.metrics["ok"]}) == 4
-    imports = [counted(name) for name in ("heavy", "picky", "model")]
-    assert imports == ([4, 4, 4] if fresh else [1, 4, 4])
+    imports = [counted(name) for name in ("heavy", "lazy", "picky", "model")]
+    # A trial that is stopped has a moment to tell of `lazy`, and on a busy machine may miss it.
+    assert imports in ([[4] * 4] if fresh else [[1, lazy, 4, 4] for lazy in (2, 3)])
 
 
 def test_a_script_that_overlooks_a_signal_and_is_stopped_still_has_its_library_preloaded(
@@ -141,9 +143,8 @@ def test_a_script_that_overlooks_a_signal_and_is_stopped_still_has_its_library_p
     write("train.py", source)
     options = {"max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
     command = tune.command([sys.executable, "train.py"])
-    assert sweep(command, num_samples=8, metric="x", mode="min", **options).errors == []
-    # The template learns from the first trial that answers in time, which need not be the first.
-    assert counted("lazy") < 8
+    assert sweep(command, num_samples=4, metric="x", mode="min", **options).errors == []
+    assert counted("lazy") in (2, 3)
 
 
 @pytest.mark.parametrize("fresh", [False, True])
